@@ -1,0 +1,118 @@
+"""How gradtape's costs grow: `python -m benchmarks.scaling`.
+
+Time per op should not rise with the length of a tape, nor time per read with the size of an array,
+nor memory with the number of steps.
+"""
+
+import argparse
+import gc
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from time import perf_counter
+
+import numpy as np
+
+import gradtape as gt
+from benchmarks.measure import memory_in_use
+from benchmarks.processes import Host
+from benchmarks.tables import describe_machine, format_memory, format_time, markdown_table
+
+
+def chain(count: int) -> list[float]:
+    """Return the seconds per op to record, differentiate and free one long chain."""
+    x, factor = gt.Variable(np.ones(3)), 1 + 1 / count
+
+    def program():
+        y = x
+        for _ in range(count):
+            y = y * factor
+        return y
+
+    return [seconds / count for seconds in _phases(program, x, factor**count)]
+
+
+def reads(count: int) -> list[float]:
+    """Return the same three times per read, for a loop that adds up `x[i]` over a whole array."""
+    x = gt.Variable(np.ones(count))
+    phases = _phases(lambda: sum(x[i] for i in range(count)), x, 1)
+    return [seconds / count for seconds in phases]
+
+
+def _phases(program: Callable[[], gt.Tensor], x: gt.Variable, expected: float) -> list[float]:
+    start = perf_counter()
+    with gt.GradientTape(persistent=True) as tape:  # persistent, so that freeing is timed apart
+        y = program()
+    recorded = perf_counter()
+    gradient = tape.gradient(y, x)
+    swept = perf_counter()
+    del tape, y
+    freed = perf_counter()
+    np.testing.assert_allclose(gradient.numpy(), expected)
+    return [recorded - start, swept - recorded, freed - swept]
+
+
+def memory_over_steps(checkpoints: list[int]) -> list[int | None]:
+    """Return the resident heap at each checkpoint of a training loop with no cycle collector."""
+    rng = np.random.default_rng(0)
+    x, labels = rng.normal(size=(32, 64)), rng.integers(10, size=32)
+    weights = [gt.Variable(rng.normal(0, 0.1, shape)) for shape in ((64, 64), (64, 10))]
+    gc.disable()
+    sizes = []
+    for step in range(1, checkpoints[-1] + 1):
+        with gt.GradientTape() as tape:
+            loss = gt.nn.cross_entropy(np.tanh(x @ weights[0]) @ weights[1], labels)
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            weight.assign_sub(0.01 * gradient)
+        if step in checkpoints:
+            sizes.append(memory_in_use())
+    return sizes
+
+
+def import_times() -> list[float]:
+    """Return the median seconds to import NumPy in a new interpreter, and then gradtape."""
+    code = (
+        "from time import perf_counter as now\n"
+        "start = now(); import numpy; middle = now(); import gradtape\n"
+        "print(middle - start, now() - middle)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(7)]
+    return [statistics.median(map(float, column)) for column in zip(*runs, strict=True)]
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Print the four tables."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument(
+        "--power", type=int, choices=range(4, 8), default=6, help="tapes reach 10**POWER ops"
+    )
+    power = parser.parse_args(argv).power
+    print(describe_machine(["gradtape", "numpy", "llvmlite"]))
+
+    with Host("gradtape") as host:
+        for title, function, counts in (
+            ("Time per op of a chain", chain, [10**n for n in range(3, power + 1)]),
+            ("Time per read of a loop over `x[i]`", reads, [10**n for n in range(2, power)]),
+        ):
+            rows = [
+                [f"{count:,}", *map(format_time, host.run(function, count, limit=600))]
+                for count in counts
+            ]
+            _section(title, ["count", "record", "gradient", "free"], rows)
+
+        checkpoints = [10**n for n in range(1, power - 1)]
+        sizes = host.run(memory_over_steps, checkpoints, limit=600)
+        rows = [[f"{n:,}", format_memory(size)] for n, size in zip(checkpoints, sizes, strict=True)]
+        _section("Memory while training with the cycle collector off", ["steps", "heap"], rows)
+
+    numpy, added = map(format_time, import_times())
+    _section("Import time", ["module", "time"], [["numpy", numpy], ["gradtape, after it", added]])
+
+
+def _section(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n### {title}\n\n{markdown_table(header, rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
