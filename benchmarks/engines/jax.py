@@ -65,7 +65,7 @@ class Adapter(Engine):
         return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout) + bias
 
     def max_pool(self, x):
-        if x.size > 100_000:  # on large images a reshape is twice as fast, and on small ones slower
+        if x.size > 100_000:  # a reshape is twice as fast on large images, but not on small ones
             return super().max_pool(x)
         return lax.reduce_window(x, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
 
