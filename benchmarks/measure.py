@@ -2,11 +2,12 @@
 
 import ctypes
 import gc
+import os
 import platform
 import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 
@@ -41,6 +42,18 @@ def median_time(call: Call, seconds: float = 0.2, warm_up: int = WARM_UP_CALLS) 
             call()
         samples.append((perf_counter() - start) / batch)
     return statistics.median(samples)
+
+
+def cpu_time_of_others() -> float:
+    """Return a running total of the CPU seconds that other processes use. Zero if not on Linux.
+
+    Engines whose threads spin can lose a factor of 100 on a busy machine, so watch this too.
+    """
+    statistics_file = Path("/proc/stat")
+    if not statistics_file.exists():
+        return 0
+    user, nice, system = map(int, statistics_file.read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - process_time()
 
 
 def memory_in_use() -> int | None:

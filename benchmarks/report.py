@@ -59,7 +59,7 @@ def _cell(record: Record | None, key: str, show: Callable[..., str]) -> str:
 
 
 def _mark(record: Record) -> str:
-    return "†" if record.get("earlier") else ""
+    return ("†" if record.get("earlier") else "") + ("‡" if record.get("disturbed") else "")
 
 
 def _figures(grid: Grid, names: list[str], key: str, show: Callable[..., str]) -> str:
@@ -114,4 +114,6 @@ def _notes(records: list[Record]) -> str:
     lines = [f"- {note} ({'; '.join(cases)})" for note, cases in affected.items()]
     for origin in sorted({record["earlier"] for record in records if record.get("earlier")}):
         lines.append(f"- † is not from this run, but from {origin}")
+    if any(record.get("disturbed") for record in records):
+        lines.append("- ‡ was timed while other programs ran, so do not trust it")
     return "\n".join(lines)

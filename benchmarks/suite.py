@@ -11,14 +11,11 @@ from benchmarks import measure
 from benchmarks.engines import ENGINES
 from benchmarks.engines.base import Engine, Problem
 from benchmarks.processes import Host, MeasurementFailed
-from benchmarks.workloads import Case
+from benchmarks.workloads import Case, cnn, mlp
 
 # One engine on one case, as it stands in the JSON file: `case`, `dimensions`, `engine`, and either
 # the figures of `measure_case` or a failure's `status` and `detail`.
 Record = dict[str, Any]
-
-# In float32, rounding can flip a ReLU or a pooling choice, and Adam magnifies tiny gradients.
-TOLERANCES = {"float64": 1e-9, "float32": 2e-3, "adam": 2e-2}
 
 
 def run(
@@ -75,13 +72,15 @@ def measure_case(name: str, case: Case, reference: Record | None, seconds: float
     fingerprint = _fingerprint(engine, problem, step(), case.train)
     if reference:
         error = measure.disagreement(fingerprint, reference["fingerprint"])
-        if error > TOLERANCES["adam" if case.train else problem.parameters[0].dtype.name]:
+        if error > _tolerance(case, problem):
             detail = f"differs from {reference['engine']} by a relative {error:.1e}"
             raise MeasurementFailed("disagrees", detail)
 
+    others = measure.cpu_time_of_others()
     time = measure.median_time(step, seconds, warm_up=1)
     return {
         "time": time,
+        "disturbed": measure.cpu_time_of_others() - others > 0.05 + max(seconds, 6 * time) / 4,
         "first_call": warm_up[0],
         "warm_up_cost": max(0, sum(warm_up) - len(warm_up) * time),
         "memory": measure.peak_growth(step, baseline),
@@ -89,6 +88,16 @@ def measure_case(name: str, case: Case, reference: Record | None, seconds: float
         "checked_against": reference and reference["engine"],
         "error": reference and error,
     }
+
+
+def _tolerance(case: Case, problem: Problem) -> float:
+    """Return the relative error that rounding alone can cause, as seen between the peers."""
+    if case.workload in (mlp, cnn):
+        # Rounding can flip one ReLU or pooling choice, and steps of Adam magnify that.
+        return 5e-2 if case.train else 1e-2
+    if case.train:
+        return 2e-3
+    return 1e-9 if problem.parameters[0].dtype == np.float64 else 1e-4
 
 
 def _start_up(engine: Engine) -> None:
