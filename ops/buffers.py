@@ -1,0 +1,149 @@
+"""Reuse of large arrays from one training step to the next.
+
+Fresh memory costs a page fault every 4 KiB, which is more than most kernels spend on it. So
+sizes that recur in successive rounds (a round ends with a backward pass) are kept for reuse.
+A one-off computation keeps nothing, and a size that stops recurring is given back.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops.op import Shape
+
+LARGE = 96 * 1024  # bytes; the system allocator recycles smaller blocks by itself
+_LIMIT = 2**30  # bytes in the pool, lent or idle
+_PATIENCE = 8  # rounds that an idle buffer is kept
+_CACHE_LINE = 64
+_BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
+
+
+class _Loan(weakref.ref[Any]):
+    """A weak reference to the array that every view of a lent buffer keeps alive."""
+
+    __slots__ = ("memory", "round")
+    memory: memoryview
+    round: int
+
+
+class _Shelf:
+    """The buffers of one size."""
+
+    def __init__(self) -> None:
+        self.loans: dict[int, _Loan] = {}  # keeps the weak references alive
+        self.returned: list[_Loan] = []  # a stack, so the warmest buffer goes out first
+        self.last_round = _round
+        self.rounds_seen = 1
+
+
+_shelves: dict[int, _Shelf] = {}
+_round = 0
+_pooled = 0
+
+
+def empty(shape: Shape, dtype: Any) -> np.ndarray[Any, Any]:
+    """Like `np.empty`, but reusing a buffer of which no view survives."""
+    global _pooled
+    dtype = np.dtype(dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < LARGE or not _round:
+        return np.empty(shape, dtype)
+    shelf = _shelves.get(nbytes) or _shelves.setdefault(nbytes, _Shelf())
+    if shelf.last_round != _round:
+        shelf.last_round = _round
+        shelf.rounds_seen += 1
+    try:
+        previous = shelf.returned.pop()
+    except IndexError:
+        if shelf.rounds_seen < 2 or _pooled + nbytes > _LIMIT:
+            return np.empty(shape, dtype)
+        _pooled += nbytes
+        memory = aligned_bytes(nbytes).data
+    else:
+        memory = shelf.loans.pop(id(previous)).memory
+    root = np.frombuffer(memory, dtype)
+    loan = _Loan(root, shelf.returned.append)
+    loan.memory, loan.round = memory, _round
+    shelf.loans[id(loan)] = loan
+    return root.reshape(shape)
+
+
+def aligned_bytes(nbytes: int) -> np.ndarray[Any, Any]:
+    """Fresh memory that starts on a cache line, where vector loads are fastest."""
+    padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    start = -padded.ctypes.data % _CACHE_LINE
+    return padded[start : start + nbytes]
+
+
+def end_round() -> None:
+    """Note the end of a step, and now and then give back what has lain idle."""
+    global _round, _pooled
+    _round += 1
+    if _round % _PATIENCE or not _shelves:
+        return
+    stale = _round - _PATIENCE
+    for nbytes, shelf in list(_shelves.items()):
+        if shelf.last_round < stale:
+            _shelves.pop(nbytes, None)
+            continue
+        try:
+            while shelf.returned[0].round < stale:
+                del shelf.loans[id(shelf.returned.pop(0))]
+        except IndexError:  # none is left
+            pass
+    _pooled = sum(nbytes * len(shelf.loans) for nbytes, shelf in list(_shelves.items()))
+
+
+def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
+    """A large kernel that runs a ufunc into a reused buffer."""
+
+    def kernel(*inputs: Any) -> Any:
+        # Python's int, float and complex stand for weakly typed numbers here.
+        dtypes = [
+            np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs
+        ]
+        dtype = ufunc.resolve_dtypes((*dtypes, None))[-1]
+        return ufunc(*inputs, out=empty(np.broadcast(*inputs).shape, dtype))
+
+    return kernel
+
+
+def blockwise(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """A large kernel that runs an elementwise formula of several steps one block at a time."""
+
+    def kernel(*inputs: Any, **attrs: Any) -> Any:
+        shape = np.broadcast(*inputs).shape
+        arrays = [x for x in inputs if np.ndim(x)]
+        if not all(x.shape == shape and x.flags.c_contiguous for x in arrays):
+            return formula(*inputs, **attrs)
+        flat = [x.reshape(-1) if np.ndim(x) else x for x in inputs]
+        result = None
+        for start in range(0, math.prod(shape), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            values = formula(*[x[block] if np.ndim(x) else x for x in flat], **attrs)
+            if result is None:
+                result = empty(shape, values.dtype)
+            result.reshape(-1)[block] = values
+        return result
+
+    return kernel
+
+
+def copy_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """A copy in a reused buffer. A transposed matrix stays transposed, which is faster to copy."""
+    if array.flags.f_contiguous and not array.flags.c_contiguous:
+        return copy_of(array.T).T
+    copy = empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def same_contents(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+    """Whether two arrays of one shape and dtype hold the same bits, so that NaN equals NaN."""
+    if a.nbytes < LARGE or a.itemsize > 8:
+        return a.tobytes() == b.tobytes()
+    bits = f"u{a.itemsize}"
+    return bool((a.view(bits) == b.view(bits)).all())

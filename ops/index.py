@@ -1,0 +1,105 @@
+"""NumPy's index expressions, split into settings (a template) and arrays (an op's inputs)."""
+
+import enum
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.overrides import implements
+from gradtape.ops.values import operand, zeros
+
+
+class Slot(enum.Enum):
+    """Marks where an array of integers goes in a template."""
+
+    ARRAY = "array"
+
+    def __repr__(self) -> str:
+        return "<array>"
+
+
+ARRAY = Slot.ARRAY
+# Integers, slices, None, `...`, True, False and ARRAY. Masks have become integer arrays.
+Template: TypeAlias = tuple[Any, ...]
+
+_nonzero = primitive("NonZero", np.nonzero, differentiable=False)
+
+
+@implements(np.nonzero)
+def nonzero(a: Array) -> tuple[Array, ...]:
+    """The indices of the non-zero elements, one array for each axis."""
+    indices = _nonzero(a)
+    return indices if isinstance(indices, tuple) else (indices,)
+
+
+def parse(index: Any, shape: Shape) -> tuple[Template, list[Array]]:
+    """Split an index into its template and its integer arrays."""
+    entries = [_clean(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    template: list[Any] = []
+    arrays: list[Array] = []
+    for position, entry in enumerate(entries):
+        if not hasattr(entry, "dtype"):
+            template.append(entry)
+            continue
+        if entry.dtype == bool:
+            _check_mask(entries, position, shape)
+        found = nonzero(entry) if entry.dtype == bool else (entry,)
+        template += [ARRAY] * len(found)
+        arrays += found
+    return tuple(template), arrays
+
+
+def _clean(entry: Any) -> Any:
+    if type(entry) in (int, bool) or entry is None or entry is ...:
+        return entry
+    if type(entry) is slice:
+        bounds = entry.start, entry.stop, entry.step
+        return slice(*[None if bound is None else operator.index(bound) for bound in bounds])
+    if isinstance(entry, np.integer):
+        return int(entry)
+    if isinstance(entry, list | tuple | range) and len(entry) == 0:
+        return np.zeros(0, np.intp)
+    array = None if isinstance(entry, str) else operand(entry)
+    if array is None or array.dtype.kind not in "biu":
+        raise IndexError(
+            f"An index got {type(entry).__name__ if array is None else array.dtype} values. Use "
+            "integers, slices, None, ..., or arrays of integers or booleans."
+        )
+    return bool(array) if array.dtype == bool and array.ndim == 0 else array
+
+
+def _axes_used(entry: Any) -> int:
+    if entry is None or entry is ... or type(entry) is bool:
+        return 0
+    return entry.ndim if getattr(entry, "dtype", None) == bool else 1  # noqa: E721
+
+
+def _check_mask(entries: list[Any], position: int, shape: Shape) -> None:
+    mask, before = entries[position], entries[:position]
+    if any(entry is ... for entry in before):
+        start = len(shape) - sum(map(_axes_used, entries[position:]))
+    else:
+        start = sum(map(_axes_used, before))
+    if start < 0 or mask.shape != shape[start : start + mask.ndim]:
+        raise IndexError(
+            f"A boolean index of shape {mask.shape} does not match a tensor of shape {shape} from "
+            f"axis {start}. Give the mask the shape of the axes that it selects from."
+        )
+
+
+def fill(template: Template, arrays: Sequence[Array]) -> tuple[Any, ...]:
+    """The index that a template and its arrays stand for."""
+    if not arrays:
+        return template
+    remaining = iter(arrays)
+    return tuple([next(remaining) if entry is ARRAY else entry for entry in template])
+
+
+def selected_shape(shape: Shape, *array_shapes: Shape, index: Template) -> Shape:
+    """The shape of `x[index]`, found by indexing an array of zero-byte elements."""
+    arrays = [zeros(each, np.intp) for each in array_shapes]
+    return tuple(np.empty(shape, np.dtype([]))[fill(index, arrays)].shape)

@@ -1,0 +1,238 @@
+"""Reading and updating by index: `t[i]`, `t.at[i].set(v)` and `t.at[i].add(v)`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradtape.ops import buffers
+from gradtape.ops.batching import Call, all_batched, batch_size, with_rank
+from gradtape.ops.dispatch import apply, primitive
+from gradtape.ops.index import ARRAY, Template, fill, parse, selected_shape
+from gradtape.ops.op import OPS, Array, Shape
+from gradtape.ops.shapes import broadcast_to
+from gradtape.ops.tensor import Tensor
+from gradtape.ops.values import cast, operand
+
+
+class Piece(NamedTuple):
+    """Values that belong at an index of a larger array, which is zero elsewhere."""
+
+    values: Array
+    template: Template
+    arrays: Sequence[Array]
+
+
+def split_pieces(inputs: Sequence[Array], indices: Sequence[Template]) -> Iterator[Piece]:
+    """The pieces that the flat inputs of a Scatter op stand for."""
+    start = 0
+    for index in indices:
+        stop = start + 1 + index.count(ARRAY)
+        yield Piece(inputs[start], index, inputs[start + 1 : stop])
+        start = stop
+
+
+def _get_item(x: Array, *arrays: Array, index: Template) -> Array:
+    if index == (ARRAY,) and x.ndim:
+        return x.take(arrays[0], 0)  # several times faster for whole rows
+    return x[fill(index, arrays)]
+
+
+def _set_item(x: Array, values: Array, *arrays: Array, index: Template) -> Array:
+    result = buffers.empty(x.shape, x.dtype)
+    result[...] = x
+    result[fill(index, arrays)] = values
+    return result
+
+
+def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array:
+    pieces = list(split_pieces(inputs, indices))
+    dtype = np.result_type(*{piece.values.dtype for piece in pieces})
+    result = buffers.empty(shape, np.float32 if dtype == np.float16 else dtype)
+    result.fill(0)
+    for values, index, arrays in pieces:
+        if arrays:
+            _add_at(result, index, arrays, values)
+        else:
+            result[index] += values
+    return result.astype(dtype, copy=False)
+
+
+def _add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array) -> None:
+    """`np.add.at`, with repeats summed in double precision, and many times faster."""
+    if total.dtype.kind == "c":
+        _add_at(total.real, index, arrays, values.real)
+        return _add_at(total.imag, index, arrays, values.imag)
+    if total.dtype.kind != "f" or total.itemsize > 8 or values.size < 32 or not total.size:
+        return np.add.at(total, fill(index, arrays), values)
+
+    if index == (ARRAY,) and total.ndim > 1:
+        # Whole rows, as in an embedding: only the rows that occur need a total.
+        rows = np.arange(len(total))[arrays[0]].reshape(-1)
+        unique, inverse = np.unique(rows, return_inverse=True)
+        width = math.prod(total.shape[1:])
+        places = (inverse[:, None] * width + np.arange(width)).reshape(-1)
+        total[unique] += np.bincount(places, values.reshape(-1)).reshape(-1, *total.shape[1:])
+        return None
+    places = flat_positions(total.shape, index, arrays).reshape(-1)
+    if places.size * 16 < total.size:
+        unique, inverse = np.unique(places, return_inverse=True)
+        total.flat[unique] += np.bincount(inverse, values.reshape(-1))
+    else:
+        total += np.bincount(places, values.reshape(-1), total.size).reshape(total.shape)
+    return None
+
+
+def flat_positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
+    """For each element that an index selects, its position in the flattened array."""
+    numbered = np.arange(math.prod(shape)).reshape(shape)
+    if any(isinstance(array, Tensor) for array in arrays):
+        return get_item(numbered, index, arrays)
+    return np.asarray(numbered[fill(index, arrays)])
+
+
+def _batched_index(
+    shape: Shape, index: Template, arrays: Sequence[Array], is_batched: Sequence[bool], size: int
+) -> tuple[Template, list[Array]]:
+    """An index into a batch of flattened examples that picks what `index` picks from each."""
+    if not any(is_batched):
+        return (slice(None), ARRAY), [flat_positions(shape, index, arrays)]
+    # Index the position numbers with all examples' arrays at once, then find the batch axis.
+    rank = max(np.ndim(x) - batched for x, batched in zip(arrays, is_batched, strict=True))
+    aligned = [with_rank(x, rank) if b else x for x, b in zip(arrays, is_batched, strict=True)]
+    places = flat_positions(shape, index, aligned)
+    with_one, with_two = (
+        selected_shape(shape, *[(n,) + (1,) * rank] * len(arrays), index=index) for n in (1, 2)
+    )
+    axis = next(i for i, length in enumerate(with_one) if length != with_two[i])
+    places = np.moveaxis(places, axis, 0)
+    return (ARRAY, ARRAY), [np.arange(size).reshape(size, *[1] * (places.ndim - 1)), places]
+
+
+def _is_basic(index: Template) -> bool:
+    return not any(entry is ARRAY or type(entry) is bool for entry in index)
+
+
+def _flat_batch(x: Array) -> Array:
+    return x.reshape(len(x), math.prod(x.shape[1:]))
+
+
+def _batch_get_item(
+    call: Call, inputs: Sequence[Array], is_batched: Sequence[bool], index: Template
+) -> Array:
+    x, *arrays = inputs
+    if not any(is_batched[1:]) and (_is_basic(index) or index == (ARRAY,)):
+        return call(x, *arrays, index=(slice(None), *index))
+    if index == (ARRAY,) and not is_batched[0]:
+        return call(*inputs, index=index)
+    size, shape = batch_size(inputs, is_batched), x.shape[is_batched[0] :]
+    index, arrays = _batched_index(shape, index, arrays, is_batched[1:], size)
+    if is_batched[0]:
+        return call(_flat_batch(x), *arrays, index=index)
+    return call(x.reshape(-1), arrays[-1], index=(ARRAY,))
+
+
+def _batch_set_item(
+    call: Call, inputs: Sequence[Array], is_batched: Sequence[bool], index: Template
+) -> Array:
+    x, values = all_batched(inputs, is_batched)[:2]
+    if _is_basic(index):
+        return call(x, values, index=(slice(None), *index))
+    index, arrays = _batched_index(x.shape[1:], index, inputs[2:], is_batched[2:], len(x))
+    return call(_flat_batch(x), values, *arrays, index=index).reshape(x.shape)
+
+
+def _batch_scatter(
+    call: Call,
+    inputs: Sequence[Array],
+    is_batched: Sequence[bool],
+    indices: Sequence[Template],
+    shape: Shape,
+) -> Array:
+    size = batch_size(inputs, is_batched)
+    basic, flat = [], []
+    for piece, flags in zip(
+        split_pieces(inputs, indices), split_pieces(is_batched, indices), strict=True
+    ):
+        values = piece.values
+        values = values if flags.values else np.broadcast_to(values, (size, *values.shape))
+        if _is_basic(piece.template):
+            basic.append(Piece(values, (slice(None), *piece.template), ()))
+        else:
+            place = _batched_index(shape, piece.template, piece.arrays, flags.arrays, size)
+            flat.append(Piece(values, *place))
+    if not flat:
+        return scatter(basic, (size, *shape))
+    total = scatter(flat, (size, math.prod(shape))).reshape(size, *shape)
+    return total + scatter(basic, (size, *shape)) if basic else total
+
+
+_get = primitive(
+    "GetItem", _get_item, kind="linear", arity=1, batch=_batch_get_item, shape=selected_shape
+)
+_set = primitive(
+    "SetItem", _set_item, kind="linear", batch=_batch_set_item, shape=lambda x, *_, index: x
+)
+_scattered = primitive(
+    "Scatter", _scatter, kind="linear", batch=_batch_scatter, shape=lambda *_, indices, shape: shape
+)
+
+
+def get_item(x: Array, index: Template, arrays: Sequence[Array] = ()) -> Array:
+    """`x[index]`, for an index that is already parsed."""
+    return apply(OPS["GetItem"], (x, *arrays), {"index": index}) if arrays else _get(x, index=index)
+
+
+def set_item(x: Array, index: Template, arrays: Sequence[Array], values: Array) -> Array:
+    """A copy of `x` with other values, of exactly the selected shape, at a parsed index."""
+    return _set(x, values, *arrays, index=index)
+
+
+def scatter(pieces: Sequence[Piece], shape: Shape) -> Array:
+    """The sum of the pieces as one dense array: the transpose of indexing."""
+    inputs = [x for piece in pieces for x in (piece.values, *piece.arrays)]
+    return _scattered(*inputs, indices=tuple([piece.template for piece in pieces]), shape=shape)
+
+
+def take_index(x: Array, index: Any) -> Array:
+    """`x[index]` as an op, even where `x` is a plain array and the index holds tensors."""
+    if type(index) is int:
+        return _get(x, index=(index,))
+    return get_item(x, *parse(index, x.shape))
+
+
+_GENERALITY = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+
+
+class Updates:
+    """`t.at[index]`: makes changed copies of a tensor."""
+
+    def __init__(self, x: Array, index: Any = ...) -> None:
+        self._x = operand(x)
+        self._index, self._arrays = parse(index, x.shape)
+
+    def __getitem__(self, index: Any) -> "Updates":
+        return Updates(self._x, index)
+
+    def set(self, values: Array) -> Array:
+        """A copy with these values at the index. Where an index repeats, the last one wins."""
+        return set_item(self._x, self._index, self._arrays, self._fitted(values, "set"))
+
+    def add(self, values: Array) -> Array:
+        """A copy with these values added at the index. Where an index repeats, all are added."""
+        piece = Piece(self._fitted(values, "add"), self._index, self._arrays)
+        return self._x + scatter([piece], self._x.shape)
+
+    def _fitted(self, values: Array, call: str) -> Array:
+        values, dtype = operand(values), self._x.dtype
+        if _GENERALITY[values.dtype.kind] > _GENERALITY[dtype.kind]:
+            raise TypeError(
+                f"t.at[i].{call} got {values.dtype} values for a {dtype} tensor, which cannot hold "
+                f"them. Convert the tensor first, with t.astype(np.{values.dtype})."
+            )
+        values = values if values.dtype == dtype else cast(values, dtype)
+        shape = selected_shape(self._x.shape, *map(np.shape, self._arrays), index=self._index)
+        while values.ndim > len(shape) and values.shape[0] == 1:
+            values = values[0]
+        return values if values.shape == shape else broadcast_to(values, shape)

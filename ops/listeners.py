@@ -1,0 +1,124 @@
+"""Who is listening to ops: tapes, forward accumulators, `vmap` and graph traces."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from gradtape.ops.op import Array, Attrs, Op
+
+if TYPE_CHECKING:
+    from gradtape.ops.tensor import Tensor
+    from gradtape.ops.variable import Variable
+
+# How a value leaves the world of tensors: by `np.asarray` or `float`, which may be a slip;
+# by `.numpy()` or `.item()`, on purpose; as an `if` condition; or as text.
+Exit: TypeAlias = Literal["implicit", "explicit", "branch", "text"]
+
+
+class Listener:
+    """Something that sees every op run in its context, between `open` and `close`."""
+
+    active = False
+    differentiates = False
+    passive = False  # only takes notes, through a `record` method, so the fast paths may serve it
+
+    def handle(
+        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: "Stack"
+    ) -> "tuple[Tensor, ...]":
+        """Run an op, by handing it or other ops to the listeners in `outer`."""
+        raise NotImplementedError
+
+    def tracks(self, tensor: "Tensor") -> bool:
+        """Whether this listener would lose something if the tensor became a plain array."""
+        return False
+
+    def on_read(self, variable: "Variable", snapshot: "Tensor") -> None:
+        """A variable's value is about to be used."""
+
+    def on_assign(self, variable: "Variable", snapshot: "Tensor") -> None:
+        """A variable is about to take a new value."""
+
+    def on_exit(self, tensor: "Tensor", call: str, how: Exit) -> None:
+        """A tensor's value is being read by Python. Raise to forbid it."""
+
+    def overhear(
+        self, name: str, inputs: Sequence[Array], outputs: "Sequence[Tensor]", alone: bool
+    ) -> None:
+        """An op ran in another thread or task; `alone` if that has no listeners of its own."""
+
+    def open(self) -> None:
+        """Become the innermost listener of this context."""
+        stack = current()
+        self.active = True
+        OPEN.append(self)
+        STACK.set(Stack((*stack.listeners, self), (*stack.own, self), stack.plain))
+
+    def close(self) -> None:
+        """Stop listening. Listeners may close in any order."""
+        self.active = False
+        if self in OPEN:
+            OPEN.remove(self)
+        stack = current()
+        if self in stack.own:
+            listeners = tuple([other for other in stack.listeners if other is not self])
+            own = tuple([other for other in stack.own if other is not self])
+            STACK.set(Stack(listeners, own, stack.plain))
+
+
+class Stack:
+    """The listeners of one context, outermost first. Immutable, so that tasks can inherit it."""
+
+    __slots__ = ("_outer", "listeners", "own", "plain", "quick")
+
+    def __init__(
+        self, listeners: tuple[Any, ...], own: tuple[Listener, ...], plain: bool = False
+    ) -> None:
+        self.listeners = listeners
+        self.own = own  # all that this context opened, including those hidden from `listeners`
+        self.plain = plain  # inside a rule, where ops on plain arrays give plain arrays
+        self._outer: Stack | None = None
+        # The fast paths apply when `quick == len(OPEN)`: only tapes here, and nobody elsewhere.
+        self.quick = len(own)
+        for listener in listeners:
+            if not listener.passive:
+                self.quick = -1
+
+    @property
+    def outer(self) -> "Stack":
+        """This stack without its innermost listener."""
+        if self._outer is None:
+            self._outer = Stack(self.listeners[:-1], self.own)
+        return self._outer
+
+    def active(self) -> list[Listener]:
+        """The listeners that are not paused or closed."""
+        return [listener for listener in self.listeners if listener.active]
+
+    def undifferentiated(self) -> "Stack":
+        """This stack without its tapes and accumulators."""
+        return Stack(tuple([each for each in self.listeners if not each.differentiates]), self.own)
+
+    def for_arrays(self) -> "Stack":
+        """A stack under which nobody listens, and arrays in give arrays out."""
+        return Stack((), self.own, plain=True)
+
+    def strangers(self) -> list[Listener]:
+        """The listeners that are open in other threads and tasks."""
+        return [each for each in tuple(OPEN) if each not in self.own]
+
+
+OPEN: list[Listener] = []  # in every context together
+STACK: ContextVar[Stack] = ContextVar("listeners", default=Stack((), ()))  # noqa: B039
+current = STACK.get
+
+
+@contextmanager
+def using(stack: Stack) -> Iterator[None]:
+    """Run a block under another stack of listeners."""
+    previous = current()
+    try:
+        STACK.set(stack)
+        yield
+    finally:
+        STACK.set(previous)

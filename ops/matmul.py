@@ -1,0 +1,87 @@
+"""The matrix product."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradtape.ops import buffers
+from gradtape.ops.batching import Call, broadcasting
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.overrides import implements
+
+
+def product_shape(a: Shape, b: Shape) -> Shape:
+    """The shape of `a @ b`."""
+    if not a or not b or a[-1] != b[-min(len(b), 2)]:
+        raise ValueError(
+            f"matmul got the shapes {a} and {b}. The last axis of the first must be as long as "
+            "the second-last (or only) axis of the second."
+        )
+    if len(b) <= 2:
+        return a[:-1] + b[1:]
+    return np.broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + b[-1:]
+
+
+def _for_blas(x: Array) -> Array:
+    """BLAS needs one of the last two axes contiguous; without it NumPy is many times slower."""
+    strides = x.strides[-2:]
+    return x if x.itemsize in strides and min(strides) > 0 else np.ascontiguousarray(x)
+
+
+def matmul_into(a: Array, b: Array, out: Array) -> Array:
+    """`np.matmul(a, b, out=out)` for a contiguous `out`, by the fastest route."""
+    if a.ndim > 2 and b.ndim <= 2:  # one big product beats many small ones
+        rows = math.prod(a.shape[:-1])
+        flat = a.reshape(rows, a.shape[-1])
+        np.matmul(_for_blas(flat), _for_blas(b), out=out.reshape(rows, *b.shape[1:]))
+    elif a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product
+        np.multiply(a, b, out=out)
+    else:
+        np.matmul(_for_blas(a), _for_blas(b), out=out)
+    return out
+
+
+def _large_matmul(a: Array, b: Array) -> Array:
+    shape = product_shape(np.shape(a), np.shape(b))
+    return matmul_into(a, b, buffers.empty(shape, np.result_type(a, b)))
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    try:
+        if 0 < a.ndim <= 2 and 0 < b.ndim <= 2:
+            return a.dot(b)  # the same result, with half the overhead
+    except (AttributeError, ValueError):
+        pass  # the general route explains what is wrong
+    return _large_matmul(a, b)
+
+
+def _batch_matmul(call: Call, inputs: Sequence[Array], is_batched: Sequence[bool]) -> Array:
+    (a, b), (a_batched, b_batched) = inputs, is_batched
+    a_shape, b_shape = a.shape[a_batched:], b.shape[b_batched:]
+    shape = (len(a if a_batched else b), *product_shape(a_shape, b_shape))
+    if not b_batched and len(b_shape) <= 2:
+        return call(a, b)
+    if not a_batched and len(a_shape) <= 2 and len(b_shape) == 1:
+        return call(b, a.T)
+    a = a[..., None, :] if len(a_shape) == 1 else a
+    b = b[..., None] if len(b_shape) == 1 else b
+    return broadcasting(2, 2)(call, (a, b), is_batched).reshape(shape)
+
+
+product = primitive(
+    "MatMul",
+    _matmul,
+    kind="multilinear",
+    arity=2,
+    large_kernel=_large_matmul,
+    batch=_batch_matmul,
+    shape=product_shape,
+)
+
+
+@implements(np.matmul)
+def matmul(x1: Array, x2: Array, /) -> Array:
+    """The matrix product, broadcast over leading axes."""
+    return product(x1, x2)

@@ -1,0 +1,121 @@
+"""Gives `Tensor` its operators and ndarray's methods, each ending in the op of the same name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops import elementwise, shapes
+from gradtape.ops.indexing import Updates, take_index
+from gradtape.ops.matmul import product
+from gradtape.ops.op import Array
+from gradtape.ops.overrides import array_function, array_ufunc
+from gradtape.ops.tensor import Tensor
+from gradtape.ops.values import cast, identity
+
+Method = Callable[..., Any]
+
+_ARITHMETIC: dict[str, Method] = {
+    "add": elementwise.add,
+    "sub": elementwise.subtract,
+    "mul": elementwise.multiply,
+    "truediv": elementwise.divide,
+    "floordiv": elementwise.floor_divide,
+    "mod": elementwise.remainder,
+    "divmod": np.divmod,
+    "pow": elementwise.power,
+    "matmul": product,
+    "and": elementwise.bitwise_and,
+    "or": elementwise.bitwise_or,
+    "xor": elementwise.bitwise_xor,
+    "lshift": elementwise.left_shift,
+    "rshift": elementwise.right_shift,
+}
+
+# Methods that take the same arguments as the NumPy function of their name.
+_AS_IN_NUMPY = (
+    "all any argmax argmin argpartition argsort clip conj conjugate cumprod cumsum diagonal dot "
+    "max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take "
+    "trace var"
+)
+
+
+def _reflected(operator: Method) -> Method:
+    def method(self: Tensor, other: Array) -> Array:
+        return operator(other, self)
+
+    return method
+
+
+def _equality(compare: Method) -> Method:
+    def method(self: Tensor, other: Any) -> Array:
+        return NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+
+    return method
+
+
+def _numpy_method(name: str) -> Method:
+    function = getattr(np, name)
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Array:
+        return function(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`np.{name}` of this tensor."
+    return method
+
+
+def reshape(self: Tensor, *shape: Any, order: str = "C") -> Array:
+    """The same elements in another shape, given as a tuple or as separate lengths."""
+    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+
+
+def transpose(self: Tensor, *axes: Any) -> Array:
+    """Permute the axes, given as a tuple or one by one; by default, reverse them."""
+    return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def astype(self: Tensor, dtype: Any, *, copy: bool = True) -> Array:
+    """The values in another dtype."""
+    return cast(self, dtype)
+
+
+def copy(self: Tensor, order: str = "C") -> Array:
+    """A new tensor with the current value, through which gradients flow."""
+    return identity(self)
+
+
+_METHODS: dict[str, Any] = {
+    **{f"__{name}__": operator for name, operator in _ARITHMETIC.items()},
+    **{f"__r{name}__": _reflected(operator) for name, operator in _ARITHMETIC.items()},
+    **{name: _numpy_method(name) for name in _AS_IN_NUMPY.split()},
+    "__lt__": elementwise.less,
+    "__le__": elementwise.less_equal,
+    "__gt__": elementwise.greater,
+    "__ge__": elementwise.greater_equal,
+    "__eq__": _equality(elementwise.equal),
+    "__ne__": _equality(elementwise.not_equal),
+    "__neg__": elementwise.negative,
+    "__pos__": identity,
+    "__abs__": elementwise.absolute,
+    "__invert__": elementwise.invert,
+    "__round__": lambda self, digits=0: np.round(self, digits),
+    "__contains__": lambda self, value: bool(np.any(self == value)),
+    "__getitem__": take_index,
+    "__array_ufunc__": array_ufunc,
+    "__array_function__": array_function,
+    "reshape": reshape,
+    "transpose": transpose,
+    "astype": astype,
+    "copy": copy,
+    "read_value": copy,
+    "flatten": shapes.ravel,
+    "compress": lambda self, condition, axis=None: np.compress(condition, self, axis),
+    "T": property(shapes.transpose, doc="The tensor with its axes reversed."),
+    "mT": property(lambda self: shapes.swapaxes(self, -1, -2), doc="Each matrix transposed."),
+    "real": property(elementwise.real),
+    "imag": property(elementwise.imag),
+    "at": property(Updates, doc="`t.at[i].set(v)` and `t.at[i].add(v)` make changed copies."),
+}
+
+for _name, _method in _METHODS.items():
+    setattr(Tensor, _name, _method)

@@ -1,0 +1,92 @@
+"""Nests: tuples, lists, dicts, named tuples and dataclasses, with anything else as a leaf."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+IsLeaf = Callable[[Any], bool] | None
+
+
+def _children(nest: Any, is_leaf: IsLeaf) -> Iterable[tuple[Any, Any]] | None:
+    """A container's (key, child) pairs, or None for a leaf."""
+    if is_leaf and is_leaf(nest):
+        return None
+    if isinstance(nest, list | tuple):
+        return enumerate(nest)
+    if isinstance(nest, dict):
+        # Sorted, so that dicts which are equal also flatten alike.
+        keys = sorted(nest, key=lambda key: (0, key) if type(key) is int else (1, str(key)))
+        return [(key, nest[key]) for key in keys]
+    if hasattr(type(nest), "__dataclass_fields__"):
+        return [(field.name, getattr(nest, field.name)) for field in dataclasses.fields(nest)]
+    return None
+
+
+def flatten(nest: Any, is_leaf: IsLeaf = None) -> list[Any]:
+    """The leaves, from left to right. Dicts go by sorted key."""
+    children = _children(nest, is_leaf)
+    if children is None:
+        return [nest]
+    leaves = []
+    for _, child in children:
+        leaves += flatten(child, is_leaf)
+    return leaves
+
+
+def pack(nest: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
+    """A nest like this one with other leaves: the inverse of `flatten`."""
+    return _pack(nest, iter(leaves), is_leaf)
+
+
+def _pack(nest: Any, leaves: Iterator[Any], is_leaf: IsLeaf) -> Any:
+    children = _children(nest, is_leaf)
+    if children is None:
+        return next(leaves)
+    if isinstance(nest, list | tuple):
+        items = [_pack(child, leaves, is_leaf) for child in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    packed = copy.copy(nest)
+    store: Any = type(nest).__setitem__ if isinstance(nest, dict) else object.__setattr__
+    for key, child in children:
+        store(packed, key, _pack(child, leaves, is_leaf))
+    return packed
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None) -> Any:
+    """A nest like this one, with a function applied to each leaf."""
+    return pack(nest, [function(leaf) for leaf in flatten(nest, is_leaf)], is_leaf)
+
+
+def paths(nest: Any, name: str, is_leaf: IsLeaf = None) -> list[str]:
+    """Where each leaf is, as text for an error: `sources[1]['w']`."""
+    children = _children(nest, is_leaf)
+    if children is None:
+        return [name]
+    return [path for key, child in children for path in paths(child, f"{name}[{key!r}]", is_leaf)]
+
+
+def structure(nest: Any) -> Any:
+    """A key that is equal for nests which differ only in their leaves."""
+    children = _children(nest, None)
+    if children is None:
+        return None
+    return type(nest), tuple([(key, structure(child)) for key, child in children])
+
+
+def flatten_like(model: Any, nest: Any, name: str) -> list[Any]:
+    """The part of `nest` at each leaf of `model`, which it must match down to there."""
+    children = _children(model, None)
+    if children is None:
+        return [nest]
+    expected, found = dict(children), dict(_children(nest, None) or ())
+    if list(expected) != list(found):
+        raise ValueError(
+            f"{name} must be a {type(model).__name__} with the entries {list(expected)}, but is a "
+            f"{type(nest).__name__} with {list(found) or 'none'}. Give it the same structure."
+        )
+    return [
+        leaf
+        for key, child in expected.items()
+        for leaf in flatten_like(child, found[key], f"{name}[{key!r}]")
+    ]

@@ -1,0 +1,55 @@
+"""`ForwardOperation`: the record of one op that ran."""
+
+import functools
+import math
+from types import MappingProxyType
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from gradtape.ops.op import Array, Attrs, Shape
+from gradtape.ops.tensor import NO_ID
+
+NO_ATTRS: Attrs = MappingProxyType({})
+
+
+class ForwardOperation(NamedTuple):
+    """One op that ran, as a tape stores it and as a gradient rule receives it.
+
+    It holds ids and arrays, never tensors, so a tensor can die and its branch be freed.
+    """
+
+    op_name: str
+    inputs: tuple[Array, ...]  # in order, with list inputs flattened
+    outputs: tuple[Array, ...]
+    attrs: Attrs
+    input_ids: tuple[int, ...]
+    output_ids: tuple[int, ...]
+    needs: tuple[bool, ...] = ()  # for each input, whether this backward pass wants its gradient
+
+    @property
+    def skip_input_indices(self) -> tuple[int, ...]:
+        """The inputs whose gradient nobody wants, so that a rule may return None for them."""
+        needs = self.needs or [tensor_id != NO_ID for tensor_id in self.input_ids]
+        return tuple(index for index, needed in enumerate(needs) if not needed)
+
+
+class Unsaved:
+    """Stands in for a value that its op's rule does not read: only shape and dtype are left."""
+
+    __slots__ = ("dtype", "ndim", "shape", "size")
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "A gradient rule read a value that was not saved. Widen saves= in register_gradient, "
+            "and keep an override active during the forward pass too."
+        )
+
+    def __repr__(self) -> str:
+        return f"<not saved: {self.dtype}{list(self.shape)}>"
+
+
+unsaved = functools.lru_cache(1024)(Unsaved)

@@ -1,0 +1,162 @@
+"""NumPy's two override protocols, which bring `np.sin(t)` and `np.sum(t)` to our ops."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from gradtape.ops import nest, values
+from gradtape.ops.buffers import pooled
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.listeners import current
+from gradtape.ops.tensor import Tensor, wrap
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Keyed by the NumPy or SciPy object itself, since their names collide. A ufunc's methods are
+# keyed by a pair, such as (np.add, "reduce").
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+PUBLIC: dict[Any, Callable[..., Any]] = {}  # the `gt` twin of each
+
+
+class Unsupported(TypeError):
+    """An implementation has no rule for these arguments. NumPy runs, if nothing is tracked."""
+
+
+def refuse(**keywords: Any) -> None:
+    """Raise `Unsupported` if any of these arguments, which have no rule, is not None."""
+    for name, value in keywords.items():
+        if value is not None:
+            raise Unsupported(f"the argument {name}=")
+
+
+def implements(*numpy_functions: Any) -> Callable[[Function], Function]:
+    """Decorate the function that stands in for these NumPy functions or ufuncs on tensors.
+
+    It has NumPy's signature, less the keywords that have no rule. The decorated function is the
+    public twin: it gives tensors even when it is handed only arrays.
+    """
+
+    def register(function: Function) -> Function:
+        @functools.wraps(function)
+        def public(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if type(result) is Tensor or current().plain:
+                return result
+            return nest.map_leaves(_tensor_if_array, result)
+
+        for numpy_function in numpy_functions:
+            IMPLEMENTATIONS[numpy_function] = function
+            PUBLIC[numpy_function] = public
+        return cast(Function, public)
+
+    return register
+
+
+def _tensor_if_array(x: Any) -> Any:
+    return wrap(x.copy()) if isinstance(x, np.ndarray | np.number | np.bool_) else x
+
+
+def ufunc_op(
+    name: str, ufunc: np.ufunc, kernel: Callable[..., Any] | None = None, **traits: Any
+) -> Callable[..., Any]:
+    """Define the elementwise op for a ufunc, and return the function that calls it.
+
+    `kernel` is an equivalent with less overhead: on NumPy scalars, `a * b` is ten times faster
+    than `np.multiply(a, b)`.
+    """
+    traits = {"kind": "elementwise", "arity": ufunc.nin, "large_kernel": pooled(ufunc), **traits}
+    call = primitive(name, kernel or ufunc, **traits)
+    IMPLEMENTATIONS[ufunc] = call
+
+    def public(*inputs: Any, **kwargs: Any) -> Any:
+        if kwargs or len(inputs) != ufunc.nin:
+            return _tensor_if_array(ufunc(*inputs, **kwargs))
+        return IMPLEMENTATIONS[ufunc](*inputs)
+
+    public.__name__ = public.__qualname__ = ufunc.__name__
+    public.__doc__ = f"`{ufunc.__name__}` of each element, as an op that tapes record."
+    PUBLIC[ufunc] = public
+    return call
+
+
+def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    """`Tensor.__array_ufunc__`."""
+    if method != "__call__":
+        return _call((ufunc, method), getattr(ufunc, method), inputs, kwargs)
+    implementation = IMPLEMENTATIONS.get(ufunc)
+    if implementation and not kwargs:
+        return implementation(*inputs)
+    if implementation and kwargs.keys() == {"dtype"} and kwargs["dtype"] is not None:
+        return implementation(*[values.cast(x, kwargs["dtype"]) for x in inputs])
+    missing = f"the argument {next(iter(kwargs))}=" if implementation else None
+    return _run_untracked(ufunc, inputs, kwargs, missing)
+
+
+def array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """`Tensor.__array_function__`."""
+    return _call(function, function, args, kwargs)
+
+
+def _call(key: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    implementation = IMPLEMENTATIONS.get(key)
+    if implementation is None:
+        return _run_untracked(function, args, kwargs, None)
+    try:
+        if kwargs and (accepted := _keywords(implementation)) is not None:
+            refuse(**{name: kwargs[name] for name in kwargs.keys() - accepted})
+            return implementation(*args, **{k: v for k, v in kwargs.items() if k in accepted})
+        return implementation(*args, **kwargs)
+    except Unsupported as reason:
+        missing = str(reason)
+    return _run_untracked(function, args, kwargs, missing)
+
+
+@functools.cache
+def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
+    """The keywords that a function takes, or None if it takes any."""
+    import inspect
+
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return None if takes_any else frozenset(parameters)
+
+
+def _run_untracked(function: Any, args: Any, kwargs: dict[str, Any], missing: str | None) -> Any:
+    """Let NumPy do what we have no rule for, provided that no gradient is lost."""
+    owner = getattr(function, "__self__", None)
+    name = f"{owner.__name__}." * isinstance(owner, np.ufunc) if owner else ""
+    name = f"np.{name}{function.__name__}"
+    writes = "out" in kwargs or function.__name__ in _WRITERS
+
+    def as_array(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        try:
+            return x._exit(name, "implicit")
+        except TypeError:
+            if writes:
+                raise TypeError(
+                    f"{name} would write a tracked tensor into an array, where its gradient is "
+                    "lost. Make a new value instead: a = a + t for a += t, or "
+                    "a = gt.array(a).at[i].set(t)."
+                ) from None
+            raise TypeError(
+                f"{name} got a tracked tensor, and gradtape has no rule for {missing or 'it'}. "
+                "Write it with supported functions, define it with gt.register_op, or pass "
+                "gt.stop_gradient(t) if no gradient should flow."
+            ) from None
+
+    written = [kwargs.get("out"), args[0] if args and function.__name__ in _WRITERS else None]
+    if any(isinstance(x, Tensor) for x in nest.flatten(written)):
+        raise TypeError(
+            f"{name} would write into a tensor, which is immutable. Use the result, "
+            "t.at[i].set(v) or variable.assign(value)."
+        )
+    arrays, keywords = nest.map_leaves(as_array, (args, kwargs))
+    # Calling NumPy's own body keeps tensors in other containers from bringing us here again.
+    return getattr(function, "_implementation", function)(*arrays, **keywords)
+
+
+_WRITERS = {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}

@@ -1,0 +1,156 @@
+"""Ops in log space, and the two activations that nearly every network has."""
+
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops import buffers
+from gradtape.ops.batching import all_batched, along_axis
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import formula_op, where
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.reductions import as_axes, extreme_kernel, mean, reduced_shape, sum_kernel
+from gradtape.ops.values import cast, operand, stop_gradient
+
+
+def as_float(x: Array) -> Array:
+    """An argument as floats or complex numbers, converting integers to float64."""
+    x = operand(x)
+    return x if x.dtype.kind in "fc" else cast(x, np.float64)
+
+
+def _sigmoid(x: Array) -> Array:
+    # exp never overflows here, and neither tail loses digits.
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+
+
+_maximum, _subtract = buffers.pooled(np.maximum), buffers.pooled(np.subtract)
+_relu = primitive(
+    "Relu",
+    lambda x: np.maximum(x, 0),
+    kind="elementwise",
+    arity=1,
+    large_kernel=lambda x: _maximum(x, 0),
+)
+_sigmoid_op = formula_op("Sigmoid", _sigmoid, arity=1)
+
+
+def relu(x: Array) -> Array:
+    """`max(x, 0)`, with slope 0 at 0."""
+    return _relu(x)
+
+
+def sigmoid(x: Array) -> Array:
+    """`1 / (1 + exp(-x))`, accurate in both tails."""
+    return _sigmoid_op(as_float(x))
+
+
+def _shifted(x: Array, axis: Shape) -> tuple[Array, Array]:
+    """`x` less its maximum, so that exp cannot overflow; and that maximum."""
+    top = extreme_kernel(np.maximum, x, axis, True) if x.size else sum_kernel(x, axis, True)
+    top = np.where(np.isfinite(top), top, 0)
+    return _subtract(x, top) if x.nbytes >= buffers.LARGE else np.asarray(x - top), top
+
+
+def _log_total(shifted: Array, axis: Shape, scratch: Array = None) -> Array:
+    with np.errstate(divide="ignore"):  # a fully masked row has the total 0
+        return np.log(sum_kernel(np.exp(shifted, out=scratch), axis, True))
+
+
+def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
+    shifted, top = _shifted(x, axis)
+    return (_log_total(shifted, axis, shifted) + top).reshape(
+        reduced_shape(x.shape, axis, keepdims)
+    )
+
+
+def _softmax(x: Array, axis: Shape) -> Array:
+    weights, _ = _shifted(x, axis)
+    np.exp(weights, out=weights)
+    weights /= np.maximum(sum_kernel(weights, axis, True), 1)  # below 1 only if fully masked
+    return weights
+
+
+def _log_softmax(x: Array, axis: Shape) -> Array:
+    shifted, _ = _shifted(x, axis)
+    shifted -= np.maximum(_log_total(shifted, axis), 0)
+    return shifted
+
+
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    classes = logits.shape[-1]
+    if labels.size and not 0 <= labels.min() <= labels.max() < classes:
+        bad = labels[(labels < 0) | (labels >= classes)].flat[0]
+        raise ValueError(
+            f"cross_entropy got the label {bad} for {classes} classes. Labels run from 0 to "
+            f"{classes - 1}."
+        )
+    axis = (logits.ndim - 1,)
+    shifted, _ = _shifted(logits, axis)
+    chosen = shifted.reshape(-1, classes)[np.arange(labels.size), labels.reshape(-1)]
+    return _log_total(shifted, axis, shifted)[..., 0] - chosen.reshape(labels.shape)
+
+
+def _same_shape(shape: Shape, axis: Shape) -> Shape:
+    return shape
+
+
+def _batch_cross_entropy(call: Any, inputs: Any, is_batched: Any) -> Array:
+    return call(*all_batched(inputs, is_batched))
+
+
+_logsumexp_op = primitive("LogSumExp", _logsumexp, kind="reduction", arity=1)
+softmax_op = primitive("Softmax", _softmax, arity=1, batch=along_axis, shape=_same_shape)
+_log_softmax_op = primitive(
+    "LogSoftmax", _log_softmax, arity=1, batch=along_axis, shape=_same_shape
+)
+_cross_entropy_op = primitive(
+    "CrossEntropy", _cross_entropy, batch=_batch_cross_entropy, shape=lambda _, labels: labels
+)
+
+
+def _real_floats(x: Array, call: str) -> Array:
+    x = as_float(x)
+    if x.dtype.kind == "c":
+        raise TypeError(f"{call} got {x.dtype} values. It is defined for real numbers.")
+    return x
+
+
+def logsumexp(a: Array, axis: Any = None, b: Array = None, keepdims: bool = False) -> Array:
+    """`log(sum(b * exp(a)))` without overflow. A row that is all -inf has gradient zero."""
+    a = _real_floats(a, "logsumexp")
+    if b is None:
+        return _logsumexp_op(a, axis=as_axes(axis, a.ndim), keepdims=bool(keepdims))
+    weighted = where(operand(b) != 0, a, -np.inf)
+    top = stop_gradient(np.max(weighted, axis, keepdims=True))
+    top = where(np.isfinite(top), top, 0)
+    total = np.log(np.sum(b * np.exp(a - top), axis, keepdims=True)) + top
+    return total if keepdims else np.squeeze(total, axis)
+
+
+def softmax(x: Array, axis: Any = -1) -> Array:
+    """Weights that sum to 1 along an axis. A row that is all -inf gets zeros."""
+    x = _real_floats(x, "softmax")
+    return softmax_op(x, axis=as_axes(axis, x.ndim))
+
+
+def log_softmax(x: Array, axis: Any = -1) -> Array:
+    """The logarithm of `softmax`, accurate where the weights are tiny."""
+    x = _real_floats(x, "log_softmax")
+    return _log_softmax_op(x, axis=as_axes(axis, x.ndim))
+
+
+def label_losses(logits: Array, labels: Array) -> Array:
+    """`-log_softmax(logits)[label]` for each integer label, with classes on the last axis."""
+    logits, labels = _real_floats(logits, "cross_entropy"), operand(labels)
+    if labels.dtype.kind not in "iu" or logits.ndim == 0 or labels.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"cross_entropy got {labels.dtype} labels of shape {labels.shape} for logits of shape "
+            f"{logits.shape}. Give one integer label for each row of logits."
+        )
+    return _cross_entropy_op(logits, labels)
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    """The mean of `-log_softmax(logits)[label]` over integer labels."""
+    return mean(label_losses(logits, labels))

@@ -1,0 +1,223 @@
+"""`Tensor`: an immutable array with an id, and the guarded ways to get its value out."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+import numpy as np
+
+from gradtape.ops.listeners import OPEN, Exit, current
+from gradtape.ops.op import Array, Shape
+
+# Ids are never reused, unlike id(), so a record cannot mistake a new tensor for a dead one.
+next_id = itertools.count(1).__next__
+NO_ID = 0  # stands for an input that is a plain array or number
+PYTHON_NUMBERS = (bool, int, float, complex)
+
+
+class Tensor:
+    """An immutable array that tapes can follow. Make one with `gt.constant` or `gt.array`.
+
+    It has ndarray's operators and usual methods, and `np.*` functions accept it.
+    """
+
+    __slots__ = ("__weakref__", "_tapes", "_value", "id")
+    __pandas_priority__ = 5000  # `series * tensor` comes to us, rather than cutting the gradient
+
+    id: int
+    _value: Any  # an ndarray or a NumPy scalar, which nobody ever writes to
+    _tapes: tuple[Any, ...]  # the tapes to tell when this tensor dies
+
+    def __init__(self, value: Any, dtype: Any = None) -> None:
+        self._tapes = ()
+        self._value = np.array(as_numeric(value, "Tensor"), dtype)
+        self.id = next_id()
+
+    def __del__(self) -> None:
+        for tape in self._tapes:
+            tape.delete_trace(self.id)
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self._value.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of the elements."""
+        return self._value.dtype  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._value.ndim  # type: ignore[no-any-return]
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._value.size  # type: ignore[no-any-return]
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all elements."""
+        return self.size * self.itemsize
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("len() or iteration got a 0-d tensor, which has no axis. Use .item().")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self._read().__getitem__, range(len(self)))
+
+    def _read(self) -> "Tensor":
+        """The immutable tensor to compute with. Variables override this."""
+        return self
+
+    def _exit(self, call: str, how: Exit) -> Any:
+        """The value as a read-only array, if every listener lets it go."""
+        tensor, stack = self._read(), current()
+        for listener in reversed(stack.listeners):
+            listener.on_exit(tensor, call, how)
+        if OPEN and how == "implicit":
+            for stranger in stack.strangers():
+                stranger.overhear(call, (self,), (), alone=not stack.own)
+        return read_only(np.asarray(tensor._value))
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy of the value, through which no gradient flows."""
+        return np.array(self._exit(".numpy()", "explicit"))
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number, through which no gradient flows."""
+        return self._exit(".item()", "explicit").item(*index)
+
+    def tolist(self) -> Any:
+        """The value as nested Python lists, through which no gradient flows."""
+        return self._exit(".tolist()", "explicit").tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.array(self._exit("Conversion to a NumPy array", "implicit"), dtype, copy=copy)
+
+    def __float__(self) -> float:
+        return float(self._exit("float()", "implicit").item())
+
+    def __complex__(self) -> complex:
+        return complex(self._exit("complex()", "implicit").item())
+
+    def __int__(self) -> int:
+        return int(self._exit("int()", "implicit").item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(
+                f"An index or count must be one integer, not a {self.dtype} tensor of shape "
+                f"{self.shape}."
+            )
+        return operator.index(self._exit("Use as an index", "implicit"))
+
+    def __bool__(self) -> bool:
+        return bool(self._exit("bool()", "branch"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._exit("format()", "text"), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        try:
+            value = self._exit("repr()", "text")
+            text = np.array2string(value, separator=", ", prefix=name + "(", threshold=100)
+        except Exception:  # under vmap, say, there is no one value to show
+            text = repr(self._value)
+        return f"{name}({text}, shape={self.shape}, dtype={self.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling and copying both come here, so copies get fresh ids.
+        return Tensor, (self._exit("Pickling or copying", "implicit"),)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "t[i] = v cannot change a tensor, which is immutable. Write t = t.at[i].set(v), or "
+            "for a variable v.assign(v.at[i].set(value))."
+        )
+
+    __hash__ = object.__hash__  # by identity, since == compares elements
+
+    if TYPE_CHECKING:
+        # methods.py supplies these: they are built from ops, which are built from tensors.
+        Operator = Callable[..., "Tensor"]
+        __add__: ClassVar[Operator]
+        __radd__: ClassVar[Operator]
+        __sub__: ClassVar[Operator]
+        __rsub__: ClassVar[Operator]
+        __mul__: ClassVar[Operator]
+        __rmul__: ClassVar[Operator]
+        __truediv__: ClassVar[Operator]
+        __rtruediv__: ClassVar[Operator]
+        __pow__: ClassVar[Operator]
+        __rpow__: ClassVar[Operator]
+        __matmul__: ClassVar[Operator]
+        __rmatmul__: ClassVar[Operator]
+        __neg__: ClassVar[Operator]
+        __abs__: ClassVar[Operator]
+        __lt__: ClassVar[Operator]
+        __le__: ClassVar[Operator]
+        __gt__: ClassVar[Operator]
+        __ge__: ClassVar[Operator]
+        __getitem__: ClassVar[Operator]
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def wrap(value: Any, tensor_id: int = NO_ID) -> Tensor:
+    """A tensor around a value that nobody will write to, with no copy.
+
+    Given an id, this rebuilds a recorded tensor, and no tape hears of the rebuilt one's death.
+    """
+    tensor = object.__new__(Tensor)
+    tensor._value = value
+    tensor.id = tensor_id or next_id()
+    tensor._tapes = ()
+    return tensor
+
+
+def unwrap(x: Array) -> Any:
+    """The value inside a tensor, with no copy and no guard. Anything else passes through."""
+    return x._value if isinstance(x, Tensor) else x
+
+
+def read_only(value: Any) -> Any:
+    """A view of an array that refuses writes. Anything else passes through."""
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.setflags(write=False)
+    return value
+
+
+def is_trainable(dtype: np.dtype[Any]) -> bool:
+    """Whether values of this dtype have gradients: floats and complex numbers do."""
+    return dtype.kind in "fc"
+
+
+def as_numeric(value: Any, call: str) -> np.ndarray[Any, Any]:
+    """A plain ndarray of numbers, refusing the types whose meaning that would change."""
+    if type(value) is not np.ndarray:
+        kind = type(value)
+        if isinstance(value, np.matrix) or kind.__module__.startswith(("numpy.ma", "scipy.sparse")):
+            raise TypeError(
+                f"{call} got a {kind.__name__}, whose arithmetic differs from an array's. Convert "
+                "it first, with np.asarray(matrix), masked.filled(value) or sparse.toarray()."
+            )
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(
+            f"{call} got a {type(value).__name__} with dtype {array.dtype}. Pass numbers, "
+            "arrays of numbers or tensors."
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -1,0 +1,97 @@
+"""Making tensors from other values, and cutting them off from their gradients."""
+
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops.dispatch import from_sequence, holds_tensor, primitive
+from gradtape.ops.escapes import escape_error
+from gradtape.ops.listeners import current
+from gradtape.ops.op import Array
+from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
+
+
+def unchanged(x: Array) -> Array:
+    """The kernel of the ops that only matter to listeners."""
+    return x
+
+
+identity = primitive("Identity", unchanged, kind="elementwise", arity=1)
+_stop_gradient = primitive(
+    "StopGradient", unchanged, kind="elementwise", arity=1, differentiable=False
+)
+_cast = primitive("Cast", lambda x, dtype: x.astype(dtype, copy=False), kind="elementwise")
+
+
+def stop_gradient(x: Array) -> Tensor:
+    """The same value, through which no gradient flows."""
+    return _stop_gradient(x)  # type: ignore[no-any-return]
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """The value in another dtype. Floats keep their gradient; integers have none."""
+    x, dtype = operand(x), np.dtype(dtype)
+    if dtype.kind not in "biufc":
+        raise TypeError(f"astype got the dtype {dtype}, but tensors hold numbers. Use .numpy().")
+    if x.dtype.kind == "c" and dtype.kind in "iuf":
+        x = x.real
+    return _cast(x, dtype=dtype)
+
+
+def operand(x: Any) -> Array:
+    """An argument as something with a shape and a dtype: a tensor or an ndarray, with no copy."""
+    if isinstance(x, Tensor):
+        return x if type(x) is Tensor else identity(x)  # a variable is read here, once
+    if isinstance(x, list | tuple):
+        return from_sequence(x, "A gradtape function")
+    return as_numeric(x, "A gradtape function")
+
+
+def weak_operand(x: Any) -> Array:
+    """Like `operand`, but Python numbers stay as they are, so they do not widen a dtype."""
+    return x if type(x) in PYTHON_NUMBERS else operand(x)
+
+
+def array(values: Any, dtype: Any = None, *, ndmin: int = 0) -> Tensor:
+    """Like `np.array`, but gradients flow to any tensors among the values."""
+    if holds_tensor(values):
+        result = identity(values) if dtype is None else cast(values, dtype)
+    else:
+        numbers = as_numeric(values, "gt.array")
+        # Converting from the list lets NumPy refuse numbers that the dtype cannot hold.
+        source = values if dtype is not None and not isinstance(values, np.ndarray) else numbers
+        result = wrap(as_numeric(np.array(source, dtype), "gt.array"))
+    if result.ndim < ndmin:
+        result = result.reshape((1,) * (ndmin - result.ndim) + result.shape)
+    return result  # type: ignore[no-any-return]
+
+
+def constant(values: Any, dtype: Any = None) -> Tensor:
+    """An immutable copy of the values. Tapes keep it for the backward pass with no more copies."""
+    tensor = array(values, dtype)
+    if any(each.differentiates and each.tracks(tensor) for each in current().active()):
+        raise escape_error("gt.constant", "a tape or accumulator")
+    return tensor
+
+
+def as_tensor(x: Any) -> Tensor:
+    """A tensor as it is, a variable's value, or a copy of anything else."""
+    return x if type(x) is Tensor else array(x)
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray[Any, Any]:
+    """Read-only zeros that take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def matching(value: Any, like: Array, name: str, role: str) -> Tensor:
+    """A seed or tangent as a tensor of the shape and dtype of the value that it belongs to."""
+    tensor = as_tensor(value)
+    if tensor.shape != like.shape:
+        raise ValueError(
+            f"{name} has shape {tensor.shape} where its {role} has shape {like.shape}. The shapes "
+            "must be equal."
+        )
+    if tensor.dtype.kind == "c" and like.dtype.kind != "c":
+        raise TypeError(f"{name} is complex where its {role} is real. Pass a real value.")
+    return tensor if tensor.dtype == like.dtype else cast(tensor, like.dtype)

@@ -1,0 +1,111 @@
+"""`Variable`: a cell that holds one immutable tensor at a time."""
+
+import threading
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.listeners import current
+from gradtape.ops.op import Array
+from gradtape.ops.tensor import Tensor, is_trainable, next_id
+from gradtape.ops.values import array, operand, unchanged
+
+_assigned = primitive("Assign", unchanged, kind="elementwise", arity=1, differentiable=False)
+
+
+class Variable(Tensor):
+    """A value that training changes. Use it wherever a tensor goes: each use reads a snapshot.
+
+    Tapes watch trainable variables by themselves. Floats are trainable unless you say otherwise.
+    """
+
+    __slots__ = ("_lock", "_snapshot", "name", "serial", "trainable")
+
+    def __init__(
+        self,
+        initial_value: Any,
+        trainable: bool | None = None,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        self._tapes = ()
+        self._snapshot: Tensor = _assigned(array(initial_value, dtype))
+        if trainable and not is_trainable(self.dtype):
+            raise TypeError(
+                f"Variable(trainable=True) got {self.dtype} values, which have no gradient. Give "
+                "it floats, or pass dtype=float."
+            )
+        self.trainable = is_trainable(self.dtype) if trainable is None else trainable
+        self.name = name
+        self.serial = next_id()  # orders variables by creation
+        self._lock = threading.RLock()
+        for listener in current().listeners:
+            listener.on_assign(self, self._snapshot)
+
+    @property
+    def _value(self) -> Any:
+        return self._snapshot._value
+
+    @property
+    def id(self) -> int:  # type: ignore[override]
+        """The id of the current value. It changes with each assignment."""
+        return self._snapshot.id
+
+    def _read(self) -> Tensor:
+        snapshot = self._snapshot
+        for listener in current().listeners:
+            listener.on_read(self, snapshot)
+        return snapshot
+
+    def assign(self, value: Array) -> "Variable":
+        """Take a new value of the same shape and dtype. No gradient flows through this."""
+        snapshot = _assigned(self._matching(value, "assign"))
+        with self._lock:
+            for listener in reversed(current().listeners):
+                listener.on_assign(self, snapshot)
+            self._snapshot = snapshot  # swapped, not overwritten: tapes may hold the old value
+        return self
+
+    def assign_add(self, step: Array) -> "Variable":
+        """Add a number, or a value of the same shape and dtype."""
+        with self._lock:
+            return self.assign(self + self._matching(step, "assign_add", or_scalar=True))
+
+    def assign_sub(self, step: Array) -> "Variable":
+        """Subtract a number, or a value of the same shape and dtype."""
+        with self._lock:
+            return self.assign(self - self._matching(step, "assign_sub", or_scalar=True))
+
+    def _matching(self, value: Any, call: str, or_scalar: bool = False) -> Array:
+        if value is None:
+            raise TypeError(
+                f"Variable.{call} got None. If that is a gradient, tape.why_none(target, variable) "
+                "says why."
+            )
+        given = operand(value)
+        if given.shape != self.shape and not (or_scalar and given.shape == ()):
+            raise ValueError(
+                f"Variable.{call} got shape {given.shape} for a variable of shape {self.shape}. "
+                "Reshape the value, or make a new variable."
+            )
+        if given.dtype == self.dtype:
+            return given
+        if isinstance(value, Tensor) or not np.can_cast(given.dtype, self.dtype, "same_kind"):
+            raise ValueError(
+                f"Variable.{call} got {given.dtype} for a {self.dtype} variable. Convert it with "
+                f".astype(np.{self.dtype})."
+            )
+        return given.astype(self.dtype)
+
+    def _refuse_in_place(self, other: Any) -> NoReturn:
+        raise TypeError(
+            "An operator such as v -= step would replace the variable by a plain tensor. Write "
+            "v.assign_sub(step), v.assign_add(step) or v.assign(value)."
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _refuse_in_place
+    __ifloordiv__ = __imod__ = __iand__ = __ior__ = __ixor__ = _refuse_in_place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.numpy(), self.trainable, self.name)
