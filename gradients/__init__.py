@@ -1,0 +1,5 @@
+"""The registry and the gradient rules, in files that mirror `ops`. Importing one registers them."""
+
+from gradtape.gradients import elementwise, indexing, matmul, reductions, shapes, softmax
+
+__all__ = ["elementwise", "indexing", "matmul", "reductions", "shapes", "softmax"]

@@ -1,0 +1,125 @@
+"""The table of derivatives.
+
+A rule that selects routes its upstream with `select` and never multiplies it by a mask. That is
+how the sweep can tell an element that was discarded from one that was multiplied by zero.
+"""
+
+import numpy as np
+
+from gradtape.gradients.registry import builtin_rule
+from gradtape.gradients.table import derivative, flat
+from gradtape.ops.elementwise import sech_squared, select
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
+
+# The sweep sums over broadcast axes and restores dtypes, so no formula has to.
+derivative("Identity", lambda grad: grad)
+derivative("Cast", lambda grad: grad)
+derivative("Add", lambda grad: grad, lambda grad: grad)
+derivative("Subtract", lambda grad: grad, lambda grad: -grad)
+derivative("Negative", lambda grad: -grad)
+derivative("Multiply", lambda grad, y: grad * y, lambda grad, x: grad * x)
+derivative("Divide", lambda grad, y: grad / y, lambda grad, y, out: -(grad * out) / y)
+derivative("Remainder", lambda grad: grad, lambda grad, x, y: -grad * np.floor_divide(x, y))
+derivative("Square", lambda grad, x: grad * 2 * x)
+derivative("Sqrt", lambda grad, out: grad * 0.5 / out)
+
+derivative("Exp", lambda grad, out: grad * out)
+derivative("Expm1", lambda grad, x: grad * np.exp(x))  # out + 1 has no digits left far below 0
+derivative("Log", lambda grad, x: grad / x)
+derivative("Log1p", lambda grad, x: grad / (1 + x))
+derivative("Sin", lambda grad, x: grad * np.cos(x))
+derivative("Cos", lambda grad, x: -grad * np.sin(x))
+derivative("Tan", lambda grad, out: grad * (1 + out * out))
+derivative("Sinh", lambda grad, x: grad * np.cosh(x))
+derivative("Cosh", lambda grad, x: grad * np.sinh(x))
+derivative("Tanh", lambda grad, x: grad * sech_squared(x))
+derivative("SechSquared", lambda grad, x, out: grad * -2 * out * np.tanh(x))
+
+for _step_function in ("Floor", "Ceil", "Rint", "Trunc"):
+    derivative(_step_function, flat, discards=True)
+derivative("FloorDivide", flat, flat, discards=True)
+
+
+def _power_by_base(grad: Array, x: Array, y: Array) -> Array:
+    if isinstance(y, int | float):
+        return grad * y * x ** (y - 1) if y else grad * 0
+    exponent = y if np.dtype(getattr(y, "dtype", complex)).kind in "fc" else y.astype(grad.dtype)
+    # x**0 is constant, but the usual formula gives 0 * inf for it at x = 0.
+    return grad * exponent * select((x == 0) & (y == 0), 1, x) ** (exponent - 1)
+
+
+def _power_by_exponent(grad: Array, x: Array, y: Array, out: Array) -> Array:
+    base = x + np.zeros((), out.dtype)  # so that the logarithm has the precision of the result
+    # 0**y is constant for y >= 0, but the usual formula gives 0 * -inf.
+    return grad * out * np.log(select((base == 0) & (np.real(y) >= 0), 1, base))
+
+
+derivative("Power", _power_by_base, _power_by_exponent)
+
+
+def share(grad: Array, wins: Array, ties: Array) -> Array:
+    """All of the upstream where an input wins, half where it ties, and none elsewhere."""
+    return select(wins, grad, 0) + select(ties, grad * 0.5, 0)
+
+
+# A NaN is passed on by the forward op, so the gradient follows it.
+derivative(
+    "Maximum",
+    lambda grad, x, y: share(grad, (x > y) | (x != x), x == y),
+    lambda grad, x, y: share(grad, (y > x) | (y != y) & (x == x), x == y),
+    discards=True,
+)
+derivative(
+    "Minimum",
+    lambda grad, x, y: share(grad, (x < y) | (x != x), x == y),
+    lambda grad, x, y: share(grad, (y < x) | (y != y) & (x == x), x == y),
+    discards=True,
+)
+derivative(
+    "Clip",
+    lambda grad, x, y, z: select((x >= y) & (x <= z) | (x != x), grad, 0),
+    lambda grad, x, y, z: select((x < y) & (y <= z) | (y != y), grad, 0),
+    lambda grad, x, y, z: select((x > z) | (y > z) | (z != z), grad, 0),
+    discards=True,
+)
+derivative(
+    "Where",
+    None,
+    lambda grad, x: select(x, grad, 0),
+    lambda grad, x: select(~x, grad, 0),
+    discards=True,
+)
+
+
+# These are not holomorphic, so the table's way of conjugating does not apply to them.
+
+
+@builtin_rule("Conjugate", saves="none", discards=False)
+def conjugate_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    return (np.conj(grad),)
+
+
+@builtin_rule("Real", saves="none", discards=False)
+def real_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    return (grad,)
+
+
+@builtin_rule("Imag", saves="none", discards=False)
+def imag_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    return (grad * 1j,)
+
+
+@builtin_rule("Absolute", saves="inputs", discards=False)
+def absolute_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    return (grad * np.sign(op.inputs[0]),)
+
+
+@builtin_rule("Sign")
+def sign_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    (x,), (direction,) = op.inputs, op.outputs
+    if x.dtype.kind != "c":
+        return (flat(grad),)
+    # z / |z| moves only along the unit circle.
+    turn = np.imag(grad * np.conj(direction)) / select(x == 0, 1, np.abs(x))
+    return (turn * direction * 1j,)

@@ -1,0 +1,36 @@
+"""The rule for the matrix product."""
+
+import math
+
+from gradtape.gradients.registry import builtin_rule
+from gradtape.gradients.table import conj
+from gradtape.ops.matmul import product
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
+
+
+@builtin_rule("MatMul", saves="others", discards=False)
+def matmul_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
+    a, b = op.inputs
+    return (
+        _by_left(grad, conj(b), a.ndim) if op.needs[0] else None,
+        _by_right(grad, conj(a), b.ndim) if op.needs[1] else None,
+    )
+
+
+def _by_left(grad: Array, b: Array, a_rank: int) -> Array:
+    if b.ndim == 1:
+        return grad[..., None] * b
+    if a_rank == 1 and b.ndim > 2:
+        return product(b, grad[..., None])[..., 0]
+    return product(grad, b.mT)
+
+
+def _by_right(grad: Array, a: Array, b_rank: int) -> Array:
+    if a.ndim == 1:
+        return a * grad if b_rank == 1 else a[:, None] * grad[..., None, :]
+    if a.ndim > 2 and b_rank <= 2:
+        # One product over all the rows sums over the batch as it goes.
+        rows = math.prod(a.shape[:-1])
+        a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, *grad.shape[a.ndim - 1 :])
+    return product(a.mT, grad)

@@ -1,0 +1,44 @@
+"""Rules for the ops in log space, and for relu and sigmoid."""
+
+import numpy as np
+
+from gradtape.gradients.reductions import with_axes
+from gradtape.gradients.registry import builtin_rule
+from gradtape.gradients.table import derivative
+from gradtape.ops.elementwise import sech_squared, select
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.reductions import summed
+from gradtape.ops.softmax import softmax_op
+
+derivative("Relu", lambda grad, out: select(out != 0, grad, 0), discards=True)
+# Equal to out * (1 - out), which has no correct digits once out rounds to 1.
+derivative("Sigmoid", lambda grad, x: grad * 0.25 * sech_squared(x * 0.5))
+
+
+@builtin_rule("LogSumExp", saves="inputs", discards=False)
+def logsumexp_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    # Not exp(x - out): for huge x, `out` has rounded away the logarithm of the total.
+    return (with_axes(op, grad) * softmax_op(op.inputs[0], axis=op.attrs["axis"]),)
+
+
+@builtin_rule("Softmax", saves="outputs", discards=False)
+def softmax_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    (weights,) = op.outputs
+    return (weights * (grad - summed(grad * weights, axis=op.attrs["axis"], keepdims=True)),)
+
+
+@builtin_rule("LogSoftmax", saves="outputs", discards=False)
+def log_softmax_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    return (grad - np.exp(op.outputs[0]) * summed(grad, axis=op.attrs["axis"], keepdims=True),)
+
+
+@builtin_rule("CrossEntropy", saves="inputs", discards=False)
+def cross_entropy_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, None]:
+    logits, labels = op.inputs
+    last = (logits.ndim - 1,)
+    is_label = labels[..., None] == np.arange(logits.shape[-1])
+    others = select(~is_label, softmax_op(logits, axis=last), 0)
+    # The label's slope is its weight less 1. Minus the other weights says so without cancelling.
+    slopes = select(is_label, -summed(others, axis=last, keepdims=True), others)
+    return grad[..., None] * slopes, None

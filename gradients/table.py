@@ -1,0 +1,64 @@
+"""Turns a row of a table of derivatives into a rule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradtape.gradients.registry import OUTPUTS, registry
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.values import zeros
+
+_POSITIONS = {"x": 0, "y": 1, "z": 2, "out": OUTPUTS}
+
+
+def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: bool = False) -> None:
+    """Register an elementwise op's rule from one formula for each input: `grad` times its slope.
+
+    A formula's other parameters name what it reads: the inputs `x`, `y`, `z` and the result
+    `out`. Tapes save only those. None stands for an input that has no derivative. Formulas
+    are those of real calculus; for complex numbers the conjugate is taken here.
+    """
+    reads = [_reads(formula) for formula in formulas]
+
+    def backward(op: ForwardOperation, grad: Array) -> list[Array]:
+        values = op.inputs + op.outputs
+        is_complex = grad.dtype.kind == "c"
+        gradients: list[Array] = []
+        for needed, formula, positions in zip(op.needs, formulas, reads, strict=False):
+            if not needed:
+                gradients.append(None)
+            elif formula is None:
+                raise LookupError(
+                    f"{op_name} has no derivative for its input {len(gradients)}. Pass a constant "
+                    "there, or wrap it in gt.stop_gradient."
+                )
+            elif is_complex:
+                gradients.append(np.conj(formula(np.conj(grad), *[values[i] for i in positions])))
+            else:
+                gradients.append(formula(grad, *map(values.__getitem__, positions)))
+        return gradients
+
+    backward.__name__ = backward.__qualname__ = f"{op_name}_gradient"
+    backward.formulas = formulas  # type: ignore[attr-defined]
+    registry.register(
+        op_name, backward, saves=dict(enumerate(reads)), discards=discards, foreign=False
+    )
+
+
+def _reads(formula: Callable[..., Any] | None) -> list[int]:
+    if formula is None:
+        return []
+    code = formula.__code__
+    return [_POSITIONS[name] for name in code.co_varnames[1 : code.co_argcount]]
+
+
+def flat(grad: Array) -> Array:
+    """The formula of a step function, whose slope is zero wherever it has one."""
+    return zeros(grad.shape, grad.dtype)
+
+
+def conj(x: Array) -> Array:
+    """The complex conjugate, at no cost for real values."""
+    return np.conj(x) if x.dtype.kind == "c" else x
