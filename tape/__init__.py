@@ -1,0 +1,57 @@
+"""Automatic differentiation of plain NumPy, with a gradient tape."""
+
+import importlib
+from typing import Any
+
+import numpy
+
+from gradtape.gradient_tape import GradientTape
+from gradtape.gradients.registry import GradientRegistry, list_ops, register_gradient, registry
+from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.overrides import PUBLIC
+from gradtape.ops.tensor import Tensor
+from gradtape.ops.user_ops import register_op
+from gradtape.ops.values import array, constant, stop_gradient
+from gradtape.ops.variable import Variable
+from gradtape.tape import Tape
+from gradtape.transforms.reverse import grad, value_and_grad
+
+__all__ = [
+    "ForwardOperation",
+    "GradientRegistry",
+    "GradientTape",
+    "Tape",
+    "Tensor",
+    "Variable",
+    "array",
+    "constant",
+    "grad",
+    "list_ops",
+    "register_gradient",
+    "register_op",
+    "registry",
+    "stop_gradient",
+    "value_and_grad",
+]
+
+# Loaded on first use, to keep `import gradtape` quick.
+_SUBMODULES = {"gradcheck", "nn", "special"}
+_LATER: dict[str, str] = {}  # name: the module that has it
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"gradtape.{name}")
+    if name in _LATER:
+        value = getattr(importlib.import_module(f"gradtape.{_LATER[name]}"), name)
+    elif callable(function := vars(numpy).get(name)) and function in PUBLIC:
+        value = PUBLIC[function]  # the twin of a NumPy function
+    else:
+        raise AttributeError(f"module 'gradtape' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    twins = [name for name, value in vars(numpy).items() if callable(value) and value in PUBLIC]
+    return sorted({*__all__, *_SUBMODULES, *_LATER, *twins})

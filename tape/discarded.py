@@ -1,0 +1,211 @@
+"""Keeping discarded elements out of the gradient.
+
+In `where(x > 0, log(x), 0)` at x = 0, the upstream of `log` is 0 and its slope is infinite, so a
+plain sweep gives NaN. Yet "zero beats infinity" would be wrong for a zero that comes from
+arithmetic, as in `cbrt(x)**3`. To tell the two apart, a probe sweeps backwards with NaN as its
+seed. NaN survives all arithmetic, so exact zeros in the probe mark what was discarded. A last
+sweep then clears those elements.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gradtape.gradients.reductions import sum_gradient
+from gradtape.gradients.registry import Rule
+from gradtape.ops import buffers
+from gradtape.ops.batching import whole_batch
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import select
+from gradtape.ops.listeners import Stack, current, using
+from gradtape.ops.op import OPS, Array
+from gradtape.ops.operation import ForwardOperation, Unsaved
+from gradtape.ops.tensor import Tensor, unwrap, wrap
+from gradtape.sweep import Plan, Sweep
+
+
+def any_nan(*values: Array) -> bool:
+    """Whether there may be a NaN among the values. One BLAS pass over each tells."""
+    for value in values:
+        flat = value.ravel("K")
+        total = flat.dot(flat) if value.dtype.char in "fd" else np.add.reduce(np.abs(flat))
+        if math.isnan(total):
+            return True
+    return False
+
+
+holds_nan = primitive(
+    "HoldsNaN", any_nan, differentiable=False, shape=lambda *_: (), batch=whole_batch
+)
+
+
+def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
+    """Sweep a plan, under whoever is listening, and leave out what the program discarded."""
+    stack = current()
+    listeners = stack.active()
+    with np.errstate(all="ignore"), using(stack if listeners else stack.for_arrays()):
+        values = list(seeds) if listeners else [seed._value for seed in seeds]
+        # A NaN may show only in a higher derivative, and by then it is too late to look.
+        if any(each.differentiates for each in listeners) and _may_discard(plan):
+            gradients = MaskedSweep(plan, probe(plan, values, thorough=False)).run(values)
+        else:
+            gradients = Sweep(plan).run(values)
+        found = [gradient for gradient in gradients if gradient is not None]
+        if found and (_holds_nan(found, stack) if listeners else any_nan(*found)):
+            gradients = MaskedSweep(plan, probe(plan, values, thorough=True)).run(values)
+    if not listeners:
+        buffers.end_round()
+    return [each if each is None or isinstance(each, Tensor) else wrap(each) for each in gradients]
+
+
+def _holds_nan(gradients: list[Array], stack: Stack) -> bool:
+    with using(stack.undifferentiated()):
+        return bool(holds_nan(*gradients))
+
+
+def _may_discard(plan: Plan) -> bool:
+    rules = plan.registry.table()
+    return any(rules[name].discards for name in rules.keys() & {op[0] for op in plan.operations})
+
+
+def probe(plan: Plan, seeds: Sequence[Array], thorough: bool) -> "Probe":
+    """Find the discarded elements. A quick probe looks no further back than the last matmul."""
+    stack = current()
+    differentiating = [each for each in stack.active() if each.differentiates]
+    quiet = stack.undifferentiated()
+    with using(quiet if quiet.active() else stack.for_arrays()):
+        found = Probe(plan, thorough)
+        for target, seed in zip(plan.targets, seeds, strict=True):
+            # A zero in the seed discards, unless the seed is itself being differentiated.
+            if not thorough or any(each.tracks(seed) for each in differentiating):
+                found.whole.add(target)
+            else:
+                seed = seed if found.on_tensors else unwrap(seed)
+                found.add(target, select(seed != 0, _nans(seed), 0))
+        for op in reversed(plan.operations):
+            found.step(op)
+    return found
+
+
+class Probe(Sweep):
+    """A sweep whose "gradients" are NaN for elements that count and 0 for discarded ones."""
+
+    def __init__(self, plan: Plan, thorough: bool) -> None:
+        super().__init__(plan)
+        self.thorough = thorough
+        self.whole: set[int] = set()  # tensors of which every element counts
+        # By an op's first output id: what counts of each input, and for products of the output.
+        self.counts: dict[int, list[Array]] = {}
+        self.product_counts: dict[int, Array] = {}
+
+    def step(self, op: ForwardOperation) -> None:
+        if not self.whole.isdisjoint(op.output_ids):
+            if len(op.outputs) == 1 and not self.plan.registry.lookup(op.op_name).discards:
+                self.whole.update(op.input_ids)
+                return
+            for tensor_id, output in zip(op.output_ids, op.outputs, strict=True):
+                if tensor_id in self.whole:
+                    self.add(tensor_id, _nans(output))
+        super().step(op)
+
+    def contributions(
+        self, op: ForwardOperation, rule: Rule, upstreams: list[Array]
+    ) -> Sequence[Array]:
+        kind = OPS[op.op_name].kind if op.op_name in OPS else "other"
+        run = super().contributions
+        if kind == "linear" and not rule.foreign:
+            return run(op, rule, upstreams)  # no slopes, so nothing here to clear
+
+        if kind == "elementwise" or (kind == "reduction" and not rule.foreign):
+            reached = upstreams[0] if kind == "elementwise" else sum_gradient(op, upstreams[0])[0]
+            marks = [reached] * len(op.inputs)
+            if rule.discards and not rule.foreign:
+                chosen = run(op, rule, upstreams)
+                marks = [x if x is None else select(reached != 0, x, 0) for x in chosen]
+        elif rule.foreign or not (self.thorough or rule.discards):
+            # A user's rule may choke on NaN, or clean it away, so it is never probed.
+            self.whole.update(op.input_ids)
+            return ()
+        elif kind == "multilinear":
+            self.product_counts[op.output_ids[0]] = upstreams[0] != 0
+            return run(_with_floats(op, _ones), rule, upstreams)
+        else:
+            marks = self._marks_of_any_op(op, rule, upstreams)
+        self.counts[op.output_ids[0]] = [
+            x != 0 if needed and x is not None else None
+            for x, needed in zip(marks, op.needs, strict=True)
+        ]
+        return marks
+
+    def _marks_of_any_op(
+        self, op: ForwardOperation, rule: Rule, upstreams: list[Array]
+    ) -> list[Array]:
+        run = super().contributions
+        marks = list(run(op, rule, upstreams))
+        if self.thorough:
+            # A NaN in a discarded row spoils that row's marks, so look again without it. Only
+            # zeros that are due to the upstream may be believed, not those due to the new values.
+            clean = _with_floats(op, lambda x: select(np.isfinite(x), x, 1))
+            everything = [x if x is None else _nans(x) for x in upstreams]
+            seen = zip(
+                marks, run(clean, rule, upstreams), run(clean, rule, everything), strict=True
+            )
+            marks = [
+                x if x is None else select((some != 0) | (all_ == 0), x, 0)
+                for x, some, all_ in seen
+            ]
+        return marks
+
+
+class MaskedSweep(Sweep):
+    """A sweep that clears what a probe found to be discarded."""
+
+    def __init__(self, plan: Plan, found: Probe) -> None:
+        super().__init__(plan)
+        self.found = found
+
+    def contributions(
+        self, op: ForwardOperation, rule: Rule, upstreams: list[Array]
+    ) -> Sequence[Array]:
+        run = super().contributions
+        gradients = list(run(op, rule, upstreams))
+        for i, counts in enumerate(self.found.counts.get(op.output_ids[0], ())):
+            if counts is None or gradients[i] is None or gradients[i].shape != counts.shape:
+                continue
+            if self.found.on_tensors or not counts.all():
+                gradients[i] = select(counts, gradients[i], 0)
+
+        if (counts := self.found.product_counts.get(op.output_ids[0])) is not None:
+            # A product sums over elements, so a NaN must be kept out before the sum, not after.
+            finite = run(_with_floats(op, lambda x: select(np.isfinite(x), x, 0)), rule, upstreams)
+            spoilt = run(_with_floats(op, _faults), rule, [counts.astype(upstreams[0].dtype)])
+            gradients = [
+                x if x is None else select(fault != 0, x, clean)
+                for x, clean, fault in zip(gradients, finite, spoilt, strict=True)
+            ]
+        return gradients
+
+
+def _nans(like: Array) -> Array:
+    return np.broadcast_to(np.array(np.nan, like.dtype), like.shape)
+
+
+def _ones(like: Array) -> Array:
+    return np.ones(like.shape, like.dtype)
+
+
+def _faults(x: Array) -> Array:
+    return (~np.isfinite(x)).astype(x.dtype)
+
+
+def _with_floats(op: ForwardOperation, change: Callable[[Array], Array]) -> ForwardOperation:
+    """A record with a change made to each of its saved arrays of floats."""
+
+    def changed(x: Array) -> Array:
+        is_floats = hasattr(x, "dtype") and x.dtype.kind in "fc" and type(x) is not Unsaved
+        return change(x) if is_floats else x
+
+    return op._replace(
+        inputs=tuple(map(changed, op.inputs)), outputs=tuple(map(changed, op.outputs))
+    )

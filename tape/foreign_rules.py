@@ -1,0 +1,129 @@
+"""Running a rule from outside the library: guard what goes in, and check what comes out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradtape.gradients.registry import OPAQUE_RULE, Rule
+from gradtape.ops.dispatch import apply, hand_to
+from gradtape.ops.listeners import Exit, Listener, Stack, current, using
+from gradtape.ops.op import OPS, Array, Attrs, Op
+from gradtape.ops.operation import ForwardOperation, Unsaved
+from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, read_only, wrap
+from gradtape.ops.values import as_tensor, zeros
+
+
+def run_foreign_rule(
+    op: ForwardOperation, rule: Rule, upstreams: Sequence[Array], on_tensors: bool
+) -> list[Array]:
+    """One checked gradient, or None, for each input."""
+    if not on_tensors:
+        return _on_arrays(op, rule, upstreams)
+    stack = current()
+    try:
+        with using(Stack((*stack.listeners, _NoExits()), stack.own)):
+            tensors = [None if each is None else as_tensor(each) for each in upstreams]
+            return _checked(op, rule.backward(op, *tensors))  # type: ignore[misc]
+    except Exception:
+        pass  # it calls SciPy, say. If the fault is the rule's own, it shows again below.
+    return as_opaque_op(op, rule, upstreams)
+
+
+def _on_arrays(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -> list[Array]:
+    def protected(values: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(read_only(np.asarray(x) if isinstance(x, np.generic) else x) for x in values)
+
+    guarded = op._replace(inputs=protected(op.inputs), outputs=protected(op.outputs))
+    try:
+        result = rule.backward(guarded, *protected(upstreams))  # type: ignore[misc]
+    except Exception as error:
+        error.add_note(f"This happened in the gradient rule of {_name(op)}.")
+        if "read-only" in str(error):
+            error.add_note("A rule may not write to its arguments: use g = g * x for g *= x.")
+        raise
+    return [each if each is None else each._value for each in _checked(op, result)]
+
+
+def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -> list[Array]:
+    """Run a rule on plain arrays, as one op that listeners see but cannot differentiate."""
+    values = [*op.inputs, *op.outputs, *upstreams]
+    present = [i for i, x in enumerate(values) if x is not None and type(x) is not Unsaved]
+    wanted = [i for i, needed in enumerate(op.needs) if needed]
+    inputs_end, outputs_end = len(op.inputs), len(op.inputs) + len(op.outputs)
+    # The kernel may outlive this pass, so it must not hold on to the values.
+    gaps = [x if type(x) is Unsaved else None for x in values]
+    record = op._replace(inputs=(), outputs=())
+
+    def kernel(*arrays: Array) -> tuple[Array, ...]:
+        filled: list[Array] = list(gaps)
+        for i, array in zip(present, arrays, strict=True):
+            filled[i] = array
+        plain = record._replace(
+            inputs=tuple(filled[:inputs_end]), outputs=tuple(filled[inputs_end:outputs_end])
+        )
+        with using(current().for_arrays()):
+            gradients = _on_arrays(plain, rule, filled[outputs_end:])
+        return tuple(
+            zeros(filled[i].shape, filled[i].dtype) if gradients[i] is None else gradients[i]
+            for i in wanted
+        )
+
+    results = apply(Op(_name(op) + OPAQUE_RULE, kernel), [values[i] for i in present], {})
+    by_input = dict(zip(wanted, results if isinstance(results, tuple) else (results,), strict=True))
+    return [by_input.get(i) for i in range(inputs_end)]
+
+
+class _NoExits(Listener):
+    """Refuses `.item()` and its kin, which inside a rule would zero a higher derivative."""
+
+    def handle(self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack) -> Any:
+        return hand_to(outer, op, inputs, attrs)
+
+    def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
+        if how == "explicit":
+            raise TypeError(f"A gradient rule called {call}.")
+
+
+def _name(op: ForwardOperation) -> str:
+    return str(op.attrs.get("function_name", op.op_name))
+
+
+def _checked(op: ForwardOperation, result: Any) -> list[Array]:
+    name, count = _name(op), len(op.inputs)
+    gradients = list(result) if isinstance(result, tuple | list) else [result]
+    if "list_lengths" in op.attrs:
+        gradients = [x for each in gradients for x in (each if type(each) is list else [each])]
+    if len(gradients) != count:
+        raise ValueError(
+            f"The gradient rule of {name} returned {len(gradients)} values for {count} inputs. "
+            "Return one for each input, with None for any that has no gradient."
+        )
+    return [
+        _checked_one(op, i, gradient) if op.needs[i] and gradient is not None else None
+        for i, gradient in enumerate(gradients)
+    ]
+
+
+def _checked_one(op: ForwardOperation, i: int, gradient: Any) -> Tensor:
+    like, said = op.inputs[i], f"The gradient rule of {_name(op)} returned"
+    if type(gradient) in PYTHON_NUMBERS:
+        gradient = np.asarray(gradient, np.result_type(gradient, like.dtype))
+    if not isinstance(gradient, Tensor):  # copied, since the rule may keep and reuse its array
+        gradient = wrap(as_numeric(gradient, f"The gradient rule of {_name(op)}").copy())
+
+    broadcasts = op.op_name in OPS and OPS[op.op_name].kind == "elementwise"
+    if gradient.shape != like.shape and not (broadcasts and gradient.shape == op.outputs[0].shape):
+        raise ValueError(
+            f"{said} shape {gradient.shape} for input {i}, which has shape {like.shape}. Return "
+            'the shape of the input; if the op broadcasts, register it with kind="elementwise".'
+        )
+    # A gradient may be as narrow as the narrowest value that it was computed from.
+    floats = [x.dtype for x in (like, *op.outputs) if x.dtype.kind in "fc"]
+    bits = min(np.finfo(dtype).bits for dtype in floats)
+    if gradient.dtype.kind not in "fc" or np.finfo(gradient.dtype).bits < bits:
+        raise TypeError(
+            f"{said} {gradient.dtype} for input {i}, which is {like.dtype}, so digits were lost. "
+            "Compute it in the dtype of the input."
+        )
+    return gradient  # type: ignore[no-any-return]

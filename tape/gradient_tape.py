@@ -1,0 +1,196 @@
+"""`GradientTape`: the tape as people use it, with nests, checks and a life cycle."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, Self, TypeAlias
+
+from gradtape.discarded import backward
+from gradtape.ops import nest
+from gradtape.ops.tensor import Tensor, is_trainable, wrap
+from gradtape.ops.values import zeros
+from gradtape.ops.variable import Variable
+from gradtape.tape import Tape, seeds_for
+from gradtape.why_none import Wiring
+
+Unconnected: TypeAlias = Literal["none", "zero", "raise"]
+
+
+class GradientTape:
+    """Records the ops in a `with` block, and gives gradients of their results.
+
+    Trainable variables are watched as they are read, unless `watch_accessed_variables` is false;
+    other tensors need `watch`. A tape serves one `gradient` call, unless it is `persistent`.
+    """
+
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+        self.persistent = persistent
+        self._tape = Tape(watch_accessed_variables)
+        self._inside = self._was_entered = False
+        self._remains: Wiring | None = None  # set once the tape is used up
+        self._used_up_by = ""
+
+    def __enter__(self) -> Self:
+        if self._inside:
+            raise ValueError("This GradientTape is recording already. Nest a second tape instead.")
+        self._check_not_used_up("Entering")
+        self._inside = self._was_entered = True
+        self._tape.open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._inside = False
+        self._tape.close()
+
+    def __del__(self) -> None:
+        # Recorded tensors refer to the inner tape, and may outlive this one.
+        if "_tape" in vars(self):
+            if self._inside or self._tape.active:
+                self._tape.close()
+            self._tape.clear()
+
+    def watch(self, tensors: Any) -> None:
+        """Track a tensor, a variable or a nest of them from now on. Earlier ops do not count."""
+        self._check_not_used_up("watch")
+        for tensor in trainable_leaves(tensors, "watch", "tensors"):
+            self._tape.watch(tensor)
+
+    def watched_variables(self) -> tuple[Variable, ...]:
+        """The variables that the tape has watched, in the order in which they were created."""
+        variables = (self._remains or self._tape).variables
+        return tuple(sorted(variables, key=lambda variable: variable.serial))
+
+    @contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """Pause this tape for a block. Other tapes carry on."""
+        if not self._inside:
+            error = ValueError if self._was_entered else RuntimeError
+            raise error(
+                "stop_recording was called outside the tape's `with` block. Move it inside."
+            )
+        was_active, self._tape.active = self._tape.active, False
+        try:
+            yield
+        finally:
+            self._tape.active = was_active and self._inside and not self._remains
+
+    def reset(self) -> None:
+        """Drop the record and all watches. Inside the block, recording goes on."""
+        self._tape.clear()
+        if self._remains:
+            self._remains, self._tape.active = None, self._inside
+
+    def release(self) -> None:
+        """Free the saved values of a persistent tape now. It gives no gradients after this."""
+        if not self._remains:
+            self._use_up("")
+
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Unconnected = "none",
+    ) -> Any:
+        """The gradient of the sum of all targets' elements, in a nest like `sources`.
+
+        `output_gradients`, a nest like `target`, weights those elements. A source with no path to
+        the target gets None, zeros or an error that says why, by `unconnected_gradients`.
+        """
+        targets, leaves = self._checked("gradient", target, sources, unconnected_gradients)
+        given = None
+        if output_gradients is not None:
+            given = nest.flatten_like(target, output_gradients, "output_gradients")
+        seeds = seeds_for(targets, given)
+        with self._spending():
+            gradients = backward(self._tape.plan(targets, leaves), seeds)
+        for i, gradient in enumerate(gradients):
+            if gradient is None:
+                gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)
+        return nest.pack(sources, gradients)
+
+    def why_none(self, target: Any, source: Tensor) -> str | None:
+        """Where the path from a source to a target broke, or None if it is whole."""
+        targets = tensor_leaves(target, "why_none", "target")
+        (source,) = tensor_leaves([source], "why_none", "source")
+        return (self._remains or Wiring(self._tape)).why_none(targets, source)
+
+    def _checked(
+        self, call: str, target: Any, sources: Any, unconnected: Unconnected
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The targets and sources as lists. A bad call fails here, and leaves the tape usable."""
+        self._check_not_used_up(call)
+        if not self._was_entered:
+            raise RuntimeError(
+                f"{call} was called on a tape that never recorded. Compute the target inside "
+                "`with gt.GradientTape() as tape:`."
+            )
+        if unconnected not in ("none", "zero", "raise"):
+            raise ValueError(
+                f"{call} got unconnected_gradients={unconnected!r}. Use 'none', 'zero' or 'raise'."
+            )
+        targets = trainable_leaves(target, call, "target")
+        leaves = trainable_leaves(sources, call, "sources")
+        for i, source in enumerate(leaves):
+            if not isinstance(source, Variable) and not self._tape.tracks(source):
+                where = nest.paths(sources, "sources")[i]
+                raise ValueError(f"{call} cannot use {where}. {self.why_none(target, source)}")
+        return targets, leaves
+
+    @contextmanager
+    def _spending(self) -> Iterator[None]:
+        """Around a backward pass: a tape that is not persistent stops before it, and ends after."""
+        if self.persistent:
+            yield
+            return
+        self._tape.active = False
+        try:
+            yield
+        finally:
+            self._use_up(" inside its block, which ended the recording" if self._inside else "")
+
+    def _use_up(self, cause: str) -> None:
+        self._remains, self._used_up_by = Wiring(self._tape), cause
+        self._tape.active = False
+        self._tape.clear()
+
+    def _check_not_used_up(self, call: str) -> None:
+        if not self._remains:
+            return
+        if self.persistent:
+            raise RuntimeError(f"{call}: this tape was released. Record on a new one.")
+        raise RuntimeError(
+            f"{call}: this tape is used up, since it gave a gradient already{self._used_up_by}. "
+            "Use GradientTape(persistent=True) for several calls, or record on a new tape."
+        )
+
+    def _unconnected(
+        self, targets: list[Tensor], source: Tensor, leading: tuple[int, ...], mode: Unconnected
+    ) -> Tensor | None:
+        if mode == "raise":
+            raise ValueError(f"A source has no gradient. {self.why_none(targets, source)}")
+        return wrap(zeros(leading + source.shape, source.dtype)) if mode == "zero" else None
+
+
+def tensor_leaves(values: Any, call: str, name: str) -> list[Tensor]:
+    """The leaves of a nest, which must all be tensors or variables."""
+    leaves = nest.flatten(values)
+    for i, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor):
+            raise TypeError(
+                f"{call} got {'None' if leaf is None else 'a ' + type(leaf).__name__} at "
+                f"{nest.paths(values, name)[i]}, where it needs a tensor or variable. Wrap the "
+                "input in gt.constant or gt.Variable, and compute with that."
+            )
+    return leaves
+
+
+def trainable_leaves(values: Any, call: str, name: str) -> list[Tensor]:
+    """The leaves of a nest, which must all be tensors or variables that can have a gradient."""
+    leaves = tensor_leaves(values, call, name)
+    for i, leaf in enumerate(leaves):
+        if not is_trainable(leaf.dtype):
+            raise TypeError(
+                f"{call} got {leaf.dtype} values at {nest.paths(values, name)[i]}, which have no "
+                "gradient. Use floats, such as 3.0 for 3, or convert with .astype(float)."
+            )
+    return leaves

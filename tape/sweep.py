@@ -1,0 +1,160 @@
+"""The backward sweep: walk the records in reverse, handing each rule its upstream gradient."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtape.foreign_rules import run_foreign_rule
+from gradtape.gradients.registry import GradientRegistry, Rule
+from gradtape.ops.indexing import Piece, scatter
+from gradtape.ops.listeners import current
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.operation import ForwardOperation, Unsaved
+from gradtape.ops.reductions import sum_to_shape
+from gradtape.ops.tensor import NO_ID, wrap
+from gradtape.ops.values import cast, zeros
+
+
+class Plan(NamedTuple):
+    """What one backward pass has to do."""
+
+    operations: list[ForwardOperation]  # those that depend on a source, in the order they ran
+    targets: list[int]
+    sources: list[list[int]]  # a variable has one id for each value that was read from it
+    registry: GradientRegistry
+
+
+class Sweep:
+    """One backward pass. Subclasses wrap its methods to watch it or to alter it.
+
+    With nobody listening, the rules get plain arrays and run at NumPy's speed. Otherwise the same
+    rules get tensors, so the pass is recorded like any other code: that gives every higher order.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.on_tensors = not current().plain
+        self.totals: dict[int, Array] = {}  # the gradient so far, by tensor id
+        self._sparse: dict[int, _SparseTotal] = {}
+        self._owned: set[int] = set()  # ids whose total is an array that only we hold
+        self._sources = {tensor_id for ids in plan.sources for tensor_id in ids}
+
+    def run(self, seeds: Sequence[Array]) -> list[Array]:
+        """The gradient of each source, or None where nothing arrived."""
+        for target, seed in zip(self.plan.targets, seeds, strict=True):
+            self.add(target, seed)
+        # A tape is in order already: every consumer of a value comes after its producer.
+        for op in reversed(self.plan.operations):
+            self.step(op)
+        return self.results()
+
+    def step(self, op: ForwardOperation) -> None:
+        """Pass the gradient of an op's outputs on to its inputs."""
+        upstreams = list(map(self.take, op.output_ids))
+        for upstream in upstreams:
+            if upstream is not None:
+                break
+        else:
+            return  # the op does not lead to a target
+        rule = self.plan.registry.lookup(op.op_name)
+        if rule.backward is None:
+            return
+        contributions = self.contributions(
+            as_tensors(op) if self.on_tensors else op, rule, upstreams
+        )
+        for i, contribution in enumerate(contributions):
+            if contribution is None or not op.needs[i]:
+                continue
+            if type(contribution) is Piece:
+                self.add_piece(op.input_ids[i], contribution, op.inputs[i].shape)
+            else:
+                self.add(op.input_ids[i], conform(contribution, op.inputs[i]))
+
+    def contributions(
+        self, op: ForwardOperation, rule: Rule, upstreams: list[Array]
+    ) -> Sequence[Array]:
+        """What the rule gives each input, before broadcasting and dtype are undone."""
+        if len(upstreams) > 1 and rule.fill_zeros:
+            upstreams = [
+                zeros(output.shape, output.dtype) if upstream is None else upstream
+                for upstream, output in zip(upstreams, op.outputs, strict=True)
+            ]
+        if rule.foreign:
+            return run_foreign_rule(op, rule, upstreams, self.on_tensors)
+        return rule.backward(op, *upstreams)  # type: ignore[misc, no-any-return]
+
+    def add(self, tensor_id: int, gradient: Array) -> None:
+        """Add to a tensor's total. A value that was used twice gets the sum of both gradients."""
+        total = self.totals.get(tensor_id)
+        if total is None:
+            self.totals[tensor_id] = gradient
+        elif self.on_tensors:
+            self.totals[tensor_id] = total + gradient
+        elif tensor_id in self._owned:
+            self.totals[tensor_id] += gradient
+        else:
+            self.totals[tensor_id] = total + gradient
+            self._owned.add(tensor_id)
+
+    def add_piece(self, tensor_id: int, piece: Piece, shape: Shape) -> None:
+        """Put off the gradient of an indexed read, so that a loop of n reads costs O(n)."""
+        sparse = self._sparse.get(tensor_id) or self._sparse.setdefault(
+            tensor_id, _SparseTotal(shape)
+        )
+        sparse.pieces.append(piece)
+        sparse.room -= piece.values.size
+        if sparse.room < 0:
+            self._make_dense(tensor_id)
+
+    def _make_dense(self, tensor_id: int) -> None:
+        sparse = self._sparse.pop(tensor_id)
+        self.add(tensor_id, scatter(sparse.pieces, sparse.shape))
+
+    def take(self, tensor_id: int) -> Array:
+        """A tensor's finished gradient. It is forgotten here, unless the caller asked for it."""
+        if tensor_id in self._sparse:
+            self._make_dense(tensor_id)
+        if tensor_id in self._sources:
+            return self.totals.get(tensor_id)
+        return self.totals.pop(tensor_id, None)
+
+    def results(self) -> list[Array]:
+        """The gradient of each source, once every step is done."""
+        results = []
+        for ids in self.plan.sources:
+            parts = [part for part in map(self.take, ids) if part is not None]
+            results.append(sum(parts[1:], parts[0]) if parts else None)
+        return results
+
+
+class _SparseTotal:
+    """Pieces of one gradient, held until they outweigh the dense array a few times over."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.pieces: list[Piece] = []
+        self.room = 8 * math.prod(shape)
+
+
+def conform(gradient: Array, like: Array) -> Array:
+    """A gradient in the shape and dtype of its input."""
+    if gradient.shape != like.shape:
+        gradient = sum_to_shape(gradient, like.shape)
+    if gradient.dtype is not like.dtype and gradient.dtype != like.dtype:
+        gradient = cast(gradient, like.dtype)
+    return gradient
+
+
+def as_tensors(op: ForwardOperation) -> ForwardOperation:
+    """A record whose saved values are tensors again, under the ids that outer tapes know."""
+    inputs = tuple(map(_rebuilt, op.inputs, op.input_ids))
+    return ForwardOperation(
+        op.op_name, inputs, tuple(map(_rebuilt, op.outputs, op.output_ids)), *op[3:]
+    )
+
+
+def _rebuilt(value: Array, tensor_id: int) -> Array:
+    is_number = tensor_id == NO_ID and not isinstance(value, np.ndarray)
+    return value if is_number or type(value) is Unsaved else wrap(value, tensor_id)

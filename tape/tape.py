@@ -1,0 +1,316 @@
+"""`Tape`: the list of ops that ran on watched tensors."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from gradtape.discarded import backward
+from gradtape.gradients.registry import OUTPUTS, GradientRegistry, positions_read, registry
+from gradtape.ops import buffers, nest
+from gradtape.ops.dispatch import SMALL, hand_to
+from gradtape.ops.escapes import escape_error
+from gradtape.ops.listeners import Exit, Listener, Stack
+from gradtape.ops.op import OPS, Array, Attrs, Op
+from gradtape.ops.operation import NO_ATTRS, ForwardOperation, unsaved
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
+from gradtape.ops.values import matching
+from gradtape.ops.variable import Variable
+from gradtape.sweep import Plan
+
+LEAF = ForwardOperation("Watch", (), (), NO_ATTRS, (), ())  # the producer of a watched tensor
+_new_record = tuple.__new__  # a named tuple's own constructor takes twice as long
+
+
+class Tape(Listener):
+    """Records the ops that depend on watched tensors. `GradientTape` is its friendly front.
+
+    A tensor is *tracked* if it is watched, or is the result of a recorded op. Only floats and
+    complex numbers are ever tracked. Between `open()` and `close()` ops record themselves.
+    """
+
+    differentiates = passive = True
+
+    def __init__(
+        self, watch_accessed_variables: bool = False, registry: GradientRegistry = registry
+    ) -> None:
+        self.watch_accessed_variables = watch_accessed_variables
+        self.registry = registry
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop every record and every watch."""
+        self._alive: set[int] = set()  # recorded results whose tensors still exist
+        self._uses: dict[int, int] = {}  # for each tracked id, how many records read it
+        self.producers: dict[int, ForwardOperation] = {}  # for each tracked id, oldest first
+        self.variables: dict[Variable, list[int]] = {}  # the ids of the values read from each
+        self.cuts: dict[int, set[str]] = {}  # the ways in which a tracked value left the tape
+        self._strays: set[int] = set()  # results that another thread computed from ours
+        self._copies: Any = None
+
+    def watch(self, tensor: Tensor) -> None:
+        """Track a tensor or variable from now on."""
+        if not is_trainable(tensor.dtype):
+            return
+        if isinstance(tensor, Variable):
+            self.variables.setdefault(tensor, [])
+            self.on_read(tensor, tensor._snapshot)
+        elif tensor.id not in self._uses:
+            self._add_leaf(tensor.id)
+
+    def unwatch(self, tensor: Tensor) -> None:
+        """Stop tracking a watched tensor or variable."""
+        ids = self.variables.pop(tensor, []) if isinstance(tensor, Variable) else [tensor.id]
+        for tensor_id in ids:
+            if self.producers.get(tensor_id) is LEAF:
+                del self.producers[tensor_id], self._uses[tensor_id]
+
+    def _add_leaf(self, tensor_id: int) -> None:
+        self._uses[tensor_id] = 0
+        self.producers[tensor_id] = LEAF
+
+    def tracks(self, tensor: Tensor) -> bool:
+        """Whether a tensor is watched, or is the result of a recorded op."""
+        return tensor.id in self._uses
+
+    def should_record(self, tensors: Iterable[Array]) -> bool:
+        """Whether any of these is tracked, and so of a trainable dtype."""
+        return any(isinstance(x, Tensor) and x.id in self._uses for x in tensors)
+
+    def record_operation(
+        self,
+        op_name: str,
+        inputs: Sequence[Array],
+        outputs: Sequence[Tensor],
+        attrs: Attrs = NO_ATTRS,
+    ) -> None:
+        """Store an op that ran, if `should_record(inputs)`. List inputs are flattened."""
+        inputs = nest.flatten(list(inputs))
+        self._record_many(op_name, inputs, outputs, dict(attrs))
+
+    def _record_many(
+        self, op_name: str, inputs: Sequence[Array], outputs: Sequence[Tensor], attrs: Attrs
+    ) -> None:
+        uses = self._uses
+        input_ids = tuple([x.id if isinstance(x, Tensor) else NO_ID for x in inputs])
+        if uses.keys().isdisjoint(input_ids):
+            return
+        tracked = [output for output in outputs if is_trainable(output._value.dtype)]
+        if not tracked:
+            return self._note_cut(input_ids, f"{op_name}, which gives {outputs[0].dtype} values")
+        saved = self._saved(op_name, input_ids, map(unwrap, inputs), map(unwrap, outputs))
+        output_ids = tuple([output.id for output in outputs])
+        op = ForwardOperation(op_name, *saved, MappingProxyType(attrs), input_ids, output_ids)
+        for tensor_id in input_ids:
+            if tensor_id in uses:
+                uses[tensor_id] += 1
+        for output in tracked:
+            self.producers[output.id] = op
+            uses[output.id] = 0
+            self._alive.add(output.id)
+            output._tapes += (self,)
+
+    def record(
+        self,
+        op: Op,
+        input_ids: tuple[int, ...],
+        inputs: tuple[Array, ...],
+        output: Tensor,
+        attrs: Attrs | None,
+        small: bool,
+    ) -> None:
+        """`record_operation` for the fast paths: one float result, and no outside arrays."""
+        if not (self.active and op.differentiable):
+            return self._note_cut(input_ids, op.name if self.active else "stop_recording")
+        uses = self._uses
+        tracked = False
+        for tensor_id in input_ids:
+            if tensor_id in uses:
+                uses[tensor_id] += 1
+                tracked = True
+        if not tracked:
+            return
+        output_id, outputs = output.id, (output._value,)
+        if not small or outputs[0].nbytes >= SMALL:
+            inputs, outputs = self._saved(op.name, input_ids, inputs, outputs)
+        attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
+        self.producers[output_id] = _new_record(
+            ForwardOperation, (op.name, inputs, outputs, attrs, input_ids, (output_id,), ())
+        )
+        uses[output_id] = 0
+        self._alive.add(output_id)
+        output._tapes += (self,)
+
+    def _saved(
+        self,
+        op_name: str,
+        input_ids: tuple[int, ...],
+        inputs: Iterable[Array],
+        outputs: Iterable[Array],
+    ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        """The inputs and outputs, less those that the op's rule will not read."""
+        rule = self.registry.table().get(op_name)
+        wanted = tuple(map(self._uses.__contains__, input_ids))
+        read = positions_read(rule, wanted) if rule else range(OUTPUTS, len(wanted))
+        kept = []
+        for position, value in enumerate(inputs):
+            if input_ids[position] == NO_ID and type(value) is not np.ndarray:
+                kept.append(value)  # a number
+            elif position not in read:
+                kept.append(unsaved(value.shape, value.dtype))
+            else:
+                kept.append(value if input_ids[position] else self._copy_of(value))
+        if OUTPUTS not in read:
+            outputs = [unsaved(value.shape, value.dtype) for value in outputs]
+        return tuple(kept), tuple(outputs)
+
+    def _copy_of(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """A private copy of the caller's array, shared among records while it stays the same."""
+        if array.nbytes < SMALL:
+            return array.copy()
+        if self._copies is None:
+            self._copies = weakref.WeakValueDictionary()
+        place = array.ctypes.data, array.shape, array.strides, array.dtype
+        copy = self._copies.get(place)
+        if copy is None or not buffers.same_contents(array, copy):
+            copy = self._copies[place] = buffers.copy_of(array)
+        return copy  # type: ignore[no-any-return]
+
+    def delete_trace(self, tensor_id: int) -> None:
+        """A tensor has died: free the records that nothing else leads back to."""
+        if tensor_id not in self._alive:
+            return
+        self._alive.discard(tensor_id)
+        if self._uses.get(tensor_id) == 0:
+            self._free(tensor_id)
+
+    def _free(self, tensor_id: int) -> None:
+        uses, unused = self._uses, [tensor_id]
+        while unused:
+            op = self.producers.get(unused.pop(), LEAF)
+            # An op's outputs stay tracked together: its rule may read one that the user dropped.
+            if op is LEAF or any(uses.get(i) or i in self._alive for i in op.output_ids):
+                continue
+            for output_id in op.output_ids:
+                self.producers.pop(output_id, None)
+                uses.pop(output_id, None)
+                for cut in self.cuts.pop(output_id, ()):
+                    self._note_cut(op.input_ids, cut)
+            for input_id in op.input_ids:
+                if input_id in uses:
+                    uses[input_id] -= 1
+                    unused.append(input_id)
+
+    def _note_cut(self, ids: Iterable[int], how: str) -> None:
+        for tensor_id in ids:
+            if tensor_id in self._uses:
+                self.cuts.setdefault(tensor_id, set()).add(how)
+
+    def ids_of(self, source: Tensor) -> list[int]:
+        """The tracked ids that make up a tensor or variable."""
+        if isinstance(source, Variable):
+            return self.variables.get(source, [])
+        return [source.id] if source.id in self._uses else []
+
+    def plan(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Plan:
+        """Choose the records that depend on the sources, and the inputs that need a gradient."""
+        target_ids = [target.id for target in targets]
+        if self._strays and not self._downstream(self._strays)[1].isdisjoint(target_ids):
+            raise RuntimeError(
+                "gradient got a target that was partly computed in another thread or task, which "
+                "this tape does not record. Run that work with contextvars.copy_context().run, "
+                "give it a tape of its own, or wrap its result in gt.stop_gradient."
+            )
+        source_ids = [self.ids_of(source) for source in sources]
+        operations, _ = self._downstream({each for ids in source_ids for each in ids})
+        return Plan(operations, target_ids, source_ids, self.registry)
+
+    def _downstream(self, starts: set[int]) -> tuple[list[ForwardOperation], set[int]]:
+        """The records and the ids that depend on the given ids."""
+        operations: list[ForwardOperation] = []
+        reached: set[int] = set()
+        is_reached, last_outputs = reached.__contains__, None
+        # In order, so a watch that came late does not reach back to earlier records.
+        for tensor_id, op in self.producers.copy().items():
+            needs = tuple(map(is_reached, op.input_ids))
+            if True in needs:
+                reached.add(tensor_id)
+                if op.output_ids is not last_outputs:  # an op appears once for each output
+                    operations.append(_new_record(ForwardOperation, (*op[:-1], needs)))
+                    last_outputs = op.output_ids
+            elif tensor_id in starts:
+                reached.add(tensor_id)
+        return operations, reached
+
+    def compute_gradient(
+        self,
+        targets: Sequence[Tensor],
+        sources: Sequence[Tensor],
+        output_gradients: Sequence[Array] | None = None,
+    ) -> list[Tensor | None]:
+        """The gradient of the targets' sum for each source, or None where there is no path."""
+        return backward(self.plan(targets, sources), seeds_for(targets, output_gradients))
+
+    # What dispatch tells its listeners.
+
+    def handle(
+        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
+    ) -> tuple[Tensor, ...]:
+        outputs = hand_to(outer, op, inputs, attrs)
+        if self.active and op.differentiable:
+            self._record_many(op.name, inputs, outputs, attrs)
+        else:
+            ids = [x.id for x in inputs if isinstance(x, Tensor)]
+            self._note_cut(ids, op.name if self.active else "stop_recording")
+        return outputs
+
+    def on_read(self, variable: Variable, snapshot: Tensor) -> None:
+        if snapshot.id not in self._uses and self._would_watch(variable):
+            self._add_leaf(snapshot.id)
+            self.variables.setdefault(variable, []).append(snapshot.id)
+
+    def _would_watch(self, variable: Variable) -> bool:
+        automatic = self.active and self.watch_accessed_variables and variable.trainable
+        return automatic or variable in self.variables
+
+    def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
+        if how == "implicit" and self.active and tensor.id in self._uses:
+            raise escape_error(call, "a tape")
+        if how in ("implicit", "explicit"):
+            self._note_cut([tensor.id], call)
+
+    def overhear(
+        self, name: str, inputs: Sequence[Array], outputs: Sequence[Tensor], alone: bool
+    ) -> None:
+        if not self.active or (name in OPS and not OPS[name].differentiable):
+            return
+        for x in inputs:
+            if isinstance(x, Variable):
+                ours = alone and self._would_watch(x)
+            else:
+                ours = isinstance(x, Tensor) and x.id in (self._uses if alone else self._alive)
+            if ours and not outputs and x.id in self._alive:
+                raise escape_error(name, "a tape in another thread or task")
+            # Using a shared value elsewhere is fine, until the result comes back to a target.
+            for output in outputs if ours else ():
+                if is_trainable(output.dtype) and output.id not in self._uses:
+                    self._strays.add(output.id)
+                    self._add_leaf(output.id)
+
+
+def seeds_for(targets: Sequence[Tensor], given: Sequence[Array] | None) -> list[Tensor]:
+    """The gradient that each target starts with: ones, unless the caller gave one."""
+    if given and len(given) != len(targets):
+        raise ValueError(
+            f"output_gradients has {len(given)} entries for {len(targets)} targets. Give one each."
+        )
+    seeds = []
+    for target, seed in zip(targets, given or [None] * len(targets), strict=True):
+        if seed is None:
+            one = target.dtype.type(1)
+            seeds.append(wrap(np.broadcast_to(one, target.shape) if target.ndim else one))
+        else:
+            seeds.append(matching(seed, target, "output_gradients", "target"))
+    return seeds

@@ -1,0 +1,89 @@
+"""What the transforms share: taking plain NumPy in, and handing plain NumPy back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradtape.ops import nest
+from gradtape.ops.listeners import current
+from gradtape.ops.tensor import Tensor, is_trainable
+from gradtape.ops.values import array
+
+Argnums: TypeAlias = int | Sequence[int]
+
+
+def is_number_list(x: Any) -> bool:
+    """Whether this is a list of Python numbers, or of such lists. It counts as one array."""
+    if type(x) is not list or not x:
+        return False
+    if type(x[0]) is list:
+        return all(is_number_list(row) and len(row) == len(x[0]) for row in x)
+    return all(isinstance(item, int | float | complex) for item in x)
+
+
+def as_primals(values: Any, call: str, name: str = "the argument") -> Any:
+    """A nest of new tensors with these values, to differentiate by.
+
+    New, so that a tensor which is also closed over, or passed twice, is not mistaken for them.
+    """
+    leaves = []
+    for i, leaf in enumerate(nest.flatten(values, is_number_list)):
+        tensor = None if leaf is None or isinstance(leaf, str) else array(leaf)
+        if tensor is None or not is_trainable(tensor.dtype):
+            found = f"a {type(leaf).__name__}" if tensor is None else f"{tensor.dtype} values"
+            raise TypeError(
+                f"{call} got {found} in {nest.paths(values, name, is_number_list)[i]}, which has "
+                "no gradient. Use floats, such as 3.0 for 3, or choose other argnums."
+            )
+        leaves.append(tensor)
+    return nest.pack(values, leaves, is_number_list)
+
+
+def choose(
+    f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: Argnums, call: str
+) -> tuple[Callable[[Any], Any], Any]:
+    """`f` as a function of one nest, the arguments in `argnums`; and that nest, as primals."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
+    if len(set(positions)) != len(numbers):
+        raise TypeError(
+            f"{call} has argnums={argnums}, but the call has {len(args)} positional arguments. "
+            "Pass each argument to differentiate by position, and name it once."
+        )
+
+    def of_chosen(chosen: Any) -> Any:
+        replaced = list(args)
+        for position, value in zip(
+            positions, [chosen] if isinstance(argnums, int) else chosen, strict=True
+        ):
+            replaced[position] = value
+        return f(*replaced, **kwargs)
+
+    primals = tuple([as_primals(args[i], call, f"args[{i}]") for i in positions])
+    return of_chosen, primals[0] if isinstance(argnums, int) else primals
+
+
+def split_aux(result: Any, has_aux: bool, call: str) -> tuple[Any, Any]:
+    """A function's result as (value, auxiliary data)."""
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"{call} has has_aux=True, but the function returned a {type(result).__name__}. "
+            "Return a pair: (value, aux)."
+        )
+    return result[0], result[1]
+
+
+def like_arguments(result: Any, arguments: Any) -> Any:
+    """The result as plain NumPy, if no tensor came in and nobody is listening."""
+    if current().active() or any(isinstance(x, Tensor) for x in nest.flatten(arguments)):
+        return result
+    return nest.map_leaves(_plain, result)
+
+
+def _plain(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    return np.array(x._value)[()] if x.ndim == 0 else np.array(x._value)

@@ -1,0 +1,59 @@
+"""Reverse mode without a `with` block: `grad`, `value_and_grad` and `vjp`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gradtape.gradient_tape import GradientTape
+from gradtape.ops import nest
+from gradtape.ops.tensor import Tensor
+from gradtape.ops.values import as_tensor
+from gradtape.transforms.arguments import Argnums, choose, like_arguments, split_aux
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives `(f(...), gradient)`, where `f` returns a real scalar.
+
+    The gradient is by the arguments in `argnums`, which may be nests. With `has_aux`, `f` returns
+    `(value, aux)` and the result is `((value, aux), gradient)`.
+    """
+
+    @functools.wraps(f, updated=())
+    def with_gradient(*args: Any, **kwargs: Any) -> Any:
+        of_chosen, primals = choose(f, args, kwargs, argnums, "grad")
+        with GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(primals)
+            value, aux = split_aux(of_chosen(primals), has_aux, "grad")
+            value = _real_scalar(value)
+        gradient = tape.gradient(value, primals, unconnected_gradients="zero")
+        return like_arguments(((value, aux) if has_aux else value, gradient), (args, kwargs))
+
+    return with_gradient
+
+
+def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """A function that gives the gradient of `f`, which returns a real scalar.
+
+    With `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`.
+    """
+    with_value = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient_of(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = with_value(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return gradient_of
+
+
+def _real_scalar(value: Any) -> Tensor:
+    tensor = None if value is None or nest.structure(value) else as_tensor(value)
+    if tensor is None or tensor.shape != () or tensor.dtype.kind != "f":
+        found = type(value).__name__ if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
+        raise TypeError(
+            f"grad needs a function that returns a real scalar, but got {found}. Reduce it with "
+            "np.sum, pass has_aux=True for extra results, or use gt.jacobian."
+        )
+    return tensor
