@@ -1,0 +1,51 @@
+"""Helpers shared by the tests."""
+
+import numpy as np
+
+import gradtape as gt
+from gradtape.ops import nest
+
+
+def assert_close(got, want, rtol=1e-9):
+    """Nests agree in shape, and in value to a fraction of the largest expected entry."""
+    got, want = ([np.asarray(x) for x in nest.flatten(each)] for each in (got, want))
+    assert [x.shape for x in got] == [x.shape for x in want]
+    scale = max((np.abs(x[np.isfinite(x)] * 1.0).max(initial=0) for x in want), default=0)
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_allclose(a * 1.0, b * 1.0, rtol=0, atol=rtol * scale)
+
+
+def random_like(values, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def draw(x):
+        noise = rng.normal(size=x.shape)
+        return np.asarray(noise + 1j * rng.normal(size=x.shape) if x.dtype.kind == "c" else noise)
+
+    return [draw(x).astype(x.dtype) for x in values]
+
+
+def float_leaves(result):
+    return [x for x in nest.flatten(result) if hasattr(x, "dtype") and x.dtype.kind in "fc"]
+
+
+def inner(xs, ys, np=np):
+    """The real inner product of two lists of arrays."""
+    return sum(np.sum(np.real(np.conj(x) * y)) for x, y in zip(xs, ys, strict=True))
+
+
+def of_floats(sample, function=None):
+    """A sample as a function from its float arguments to a list of its float results."""
+
+    def f(*floats):
+        args = list(sample.args)
+        for position, x in zip(sample.floats, floats, strict=True):
+            args[position] = x
+        return float_leaves((function or sample)(*args))
+
+    return f, [sample.args[i] for i in sample.floats]
+
+
+def weighted_gradient(f, weights):
+    """The gradient of a weighted sum of f's results, by all of its arguments."""
+    return lambda *xs: list(gt.grad(lambda xs: inner(weights, f(*xs)))(xs))
