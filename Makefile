@@ -26,7 +26,7 @@ lint: .venv-dev/sources
 	.venv-dev/bin/ruff check .
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy -p gradtape
-	.venv-dev/bin/lint-imports
+	.venv-dev/bin/lint-imports --no-logo
 
 bench: .venv-bench/sources
 	@.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -6,9 +6,11 @@ nor memory with the number of steps.
 
 import argparse
 import gc
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from time import perf_counter
 
@@ -77,7 +79,10 @@ def import_times() -> list[float]:
         "start = now(); import numpy; middle = now(); import gradtape\n"
         "print(middle - start, now() - middle)"
     )
-    runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(7)]
+    with tempfile.TemporaryDirectory() as cache:  # an installed package has its bytecode
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        command = [sys.executable, "-c", code]
+        runs = [subprocess.check_output(command, env=env).split() for _ in range(7)]
     return [statistics.median(map(float, column)) for column in zip(*runs, strict=True)]
 
 
