@@ -36,7 +36,7 @@ derivative("Cosh", lambda grad, x: grad * np.sinh(x))
 derivative("Tanh", lambda grad, x: grad * sech_squared(x))
 derivative("SechSquared", lambda grad, x, out: grad * -2 * out * np.tanh(x))
 
-for _step_function in ("Floor", "Ceil", "Rint", "Trunc"):
+for _step_function in ("Floor", "Ceil", "Rint", "Trunc", "Round", "ZerosLike"):
     derivative(_step_function, flat, discards=True)
 derivative("FloorDivide", flat, flat, discards=True)
 

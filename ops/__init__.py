@@ -1,5 +1,19 @@
 """Tensors, variables, and the ops on them. Importing a module defines its ops."""
 
-from gradtape.ops import methods, reductions, softmax
+from gradtape.ops import (
+    creation,
+    methods,
+    positions,
+    predicates,
+    reductions,
+    softmax,
+)
 
-__all__ = ["methods", "reductions", "softmax"]
+__all__ = [
+    "creation",
+    "methods",
+    "positions",
+    "predicates",
+    "reductions",
+    "softmax",
+]

@@ -113,6 +113,23 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True) -> Array:
     return cast(x, dtype)
 
 
+_round = primitive("Round", np.round, kind="elementwise", arity=1)
+
+
+@implements(np.round, np.around)
+def round(a: Array, decimals: int = 0, out: None = None) -> Array:
+    """Round to a number of decimals, with halves going to the even side."""
+    refuse(out=out)
+    return _round(operand(a), decimals=operator.index(decimals))
+
+
+@implements(np.fix)
+def fix(x: Array, out: None = None) -> Array:
+    """Round towards zero."""
+    refuse(out=out)
+    return trunc(x)
+
+
 def _large_where(condition: Array, x: Array, y: Array) -> Array:
     keeps_or_zeroes = type(y) is int and y == 0 and np.asarray(condition).dtype == bool
     if not (keeps_or_zeroes and type(x) is np.ndarray and x.dtype.char in "efd"):

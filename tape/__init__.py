@@ -7,6 +7,7 @@ import numpy
 
 from gradtape.gradient_tape import GradientTape
 from gradtape.gradients.registry import GradientRegistry, list_ops, register_gradient, registry
+from gradtape.ops.creation import c_, r_
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.overrides import PUBLIC
 from gradtape.ops.tensor import Tensor
@@ -24,9 +25,11 @@ __all__ = [
     "Tensor",
     "Variable",
     "array",
+    "c_",
     "constant",
     "grad",
     "list_ops",
+    "r_",
     "register_gradient",
     "register_op",
     "registry",
