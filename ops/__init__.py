@@ -3,8 +3,10 @@
 from gradtape.ops import (
     creation,
     methods,
+    norms,
     positions,
     predicates,
+    products,
     reductions,
     softmax,
 )
@@ -12,8 +14,10 @@ from gradtape.ops import (
 __all__ = [
     "creation",
     "methods",
+    "norms",
     "positions",
     "predicates",
+    "products",
     "reductions",
     "softmax",
 ]

@@ -81,7 +81,7 @@ product = primitive(
 )
 
 
-@implements(np.matmul)
+@implements(np.matmul, np.linalg.matmul)
 def matmul(x1: Array, x2: Array, /) -> Array:
     """The matrix product, broadcast over leading axes."""
     return product(x1, x2)

@@ -1,0 +1,19 @@
+"""The rule for the p-norm."""
+
+import numpy as np
+
+from gradtape.gradients.reductions import with_axes
+from gradtape.gradients.registry import builtin_rule
+from gradtape.ops.elementwise import divide, multiply, select
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
+
+
+@builtin_rule("Norm", discards=False)
+def norm_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    (x,), length, order = op.inputs, with_axes(op, op.outputs[0]), op.attrs["order"]
+    # Dividing first keeps every step in range. At the origin, dividing by inf gives the slope 0.
+    slopes = divide(x, select(length == 0, np.inf, length))
+    if order != 2:
+        slopes = np.sign(slopes) * select(slopes == 0, 1, np.abs(slopes)) ** (order - 1)
+    return (multiply(slopes, with_axes(op, grad)),)

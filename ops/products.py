@@ -1,0 +1,221 @@
+"""NumPy's many products, each written with `matmul` or `multiply`."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from gradtape.ops.elementwise import conjugate, multiply
+from gradtape.ops.matmul import product
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.overrides import implements, refuse
+from gradtape.ops.values import operand
+
+
+def conj(x: Array) -> Array:
+    """The complex conjugate, at no cost for real values."""
+    return conjugate(x) if x.dtype.kind == "c" else x
+
+
+def arranged(x: Array, order: Sequence[int], shape: Shape | None = None) -> Array:
+    """`x` transposed and then reshaped, with no op for a step that changes nothing."""
+    if list(order) != sorted(order):
+        x = x.transpose(order)
+    return x if shape is None or shape == x.shape else x.reshape(shape)
+
+
+def _contract(call: str, a: Array, b: Array, a_axes: Shape, b_axes: Shape) -> Array:
+    """The sum of products over pairs of axes, as one matrix product."""
+    lengths = [a.shape[i] for i in a_axes]
+    if lengths != [b.shape[i] for i in b_axes]:
+        raise ValueError(
+            f"{call} got the shapes {a.shape} and {b.shape}. The axes {a_axes} of the first must "
+            f"be as long as the axes {b_axes} of the second."
+        )
+    a_rest = [i for i in range(a.ndim) if i not in a_axes]
+    b_rest = [i for i in range(b.ndim) if i not in b_axes]
+    rows, columns = [a.shape[i] for i in a_rest], [b.shape[i] for i in b_rest]
+    left = arranged(a, [*a_rest, *a_axes], (math.prod(rows), math.prod(lengths)))
+    right = arranged(b, [*b_axes, *b_rest], (math.prod(lengths), math.prod(columns)))
+    return arranged(product(left, right), (), (*rows, *columns))
+
+
+@implements(np.dot)
+def dot(a: Array, b: Array, out: None = None) -> Array:
+    """The sum of products over the last axis of `a` and the second-last (or only) one of `b`."""
+    refuse(out=out)
+    a, b = operand(a), operand(b)
+    if a.ndim == 0 or b.ndim == 0:
+        return multiply(a, b)
+    if b.ndim <= 2 and a.shape[-1] == b.shape[0]:
+        return product(a, b)
+    return _contract("dot", a, b, (a.ndim - 1,), (max(b.ndim - 2, 0),))
+
+
+@implements(np.vdot)
+def vdot(a: Array, b: Array, /) -> Array:
+    """The dot product of the flattened arrays, with the first one conjugated."""
+    return dot(conj(np.ravel(operand(a))), np.ravel(operand(b)))
+
+
+@implements(np.inner)
+def inner(a: Array, b: Array, /) -> Array:
+    """The sum of products over the last axis of each array."""
+    a, b = operand(a), operand(b)
+    if a.ndim == 0 or b.ndim == 0:
+        return multiply(a, b)
+    return _contract("inner", a, b, (a.ndim - 1,), (b.ndim - 1,))
+
+
+@implements(np.outer)
+def outer(a: Array, b: Array, out: None = None) -> Array:
+    """Each element of `a` times each element of `b`, as a matrix."""
+    refuse(out=out)
+    a, b = operand(a), operand(b)
+    # As a matrix product, its gradients need no temporary of the result's size.
+    return product(a.reshape(a.size, 1), b.reshape(1, b.size))
+
+
+@implements(np.linalg.outer)
+def vector_outer(x1: Array, x2: Array, /) -> Array:
+    """The outer product of two vectors."""
+    x1, x2 = operand(x1), operand(x2)
+    if x1.ndim != 1 or x2.ndim != 1:
+        raise ValueError(f"linalg.outer got the shapes {x1.shape} and {x2.shape}. Pass vectors.")
+    return outer(x1, x2)
+
+
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
+    """The sum of products over the last `axes` axes of `a` and the first of `b`, or two lists."""
+    a, b = operand(a), operand(b)
+    if not np.iterable(axes):
+        axes = range(-operator.index(axes), 0), range(axes)
+    a_axes, b_axes = map(normalize_axis_tuple, axes, (a.ndim, b.ndim))
+    return _contract("tensordot", a, b, a_axes, b_axes)
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Array, x2: Array, /, *, axis: int = -1, keepdims: bool = False) -> Array:
+    """The dot products of vectors along an axis, with the first conjugated."""
+    a, b = operand(x1), operand(x2)
+    if axis != -1:
+        a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    if a.ndim == 0 or a.shape[-1:] != b.shape[-1:]:
+        raise ValueError(
+            f"vecdot got the shapes {np.shape(x1)} and {np.shape(x2)}. They must be equally long "
+            f"along axis {axis}."
+        )
+    if b.ndim == 1:
+        total = product(conj(a), b)
+    else:
+        terms = multiply(conj(a), b)
+        total = np.sum(terms, -1, terms.dtype)
+    return np.expand_dims(total, axis) if keepdims else total
+
+
+def matvec(x1: Array, x2: Array, /) -> Array:
+    """Matrices times vectors, broadcast over leading axes."""
+    matrices, vectors = _matrices_and_vectors("matvec", x1, x2)
+    if matrices.ndim == 2:
+        return product(vectors, matrices.T)
+    return product(matrices, vectors[..., None])[..., 0]
+
+
+def vecmat(x1: Array, x2: Array, /) -> Array:
+    """Conjugated vectors times matrices, broadcast over leading axes."""
+    matrices, vectors = _matrices_and_vectors("vecmat", x2, x1)
+    return matvec(matrices.mT, conj(vectors))
+
+
+def _matrices_and_vectors(call: str, matrices: Array, vectors: Array) -> tuple[Array, Array]:
+    matrices, vectors = operand(matrices), operand(vectors)
+    if matrices.ndim < 2 or vectors.ndim < 1:
+        raise ValueError(
+            f"{call} got matrices of shape {matrices.shape} and vectors of shape {vectors.shape}. "
+            "Matrices need at least two axes, and vectors one."
+        )
+    return matrices, vectors
+
+
+if hasattr(np, "matvec"):  # since NumPy 2.2
+    implements(np.matvec)(matvec)
+    implements(np.vecmat)(vecmat)
+
+
+@implements(np.kron)
+def kron(a: Array, b: Array) -> Array:
+    """The Kronecker product: a block for each element of `a`, which is that element times `b`."""
+    a, b = operand(a), operand(b)
+    rank = max(a.ndim, b.ndim)
+    a_shape, b_shape = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    interleaved = [i + side * rank for i in range(rank) for side in (0, 1)]
+    blocks = outer(a, b).reshape(a_shape + b_shape)
+    return arranged(blocks, interleaved, tuple(map(operator.mul, a_shape, b_shape)))
+
+
+@implements(np.cross)
+def cross(
+    a: Array, b: Array, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Array:
+    """The cross product. A vector of length 2 has no z component; two of them give only z."""
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1)
+    if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
+        raise ValueError(
+            f"cross got vectors of lengths {a.shape[-1]} and {b.shape[-1]}. Each must be 2 or 3."
+        )
+    u, v = ([x[..., i] for i in range(x.shape[-1])] for x in (a, b))
+    if len(u) == len(v) == 2:
+        return u[0] * v[1] - u[1] * v[0]
+    u, v = ([*x, 0][:3] for x in (u, v))
+    return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
+
+
+@implements(np.linalg.cross)
+def cross_in_space(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
+    """The cross product of vectors of length 3."""
+    x1, x2 = operand(x1), operand(x2)
+    if x1.shape[axis] != 3 or x2.shape[axis] != 3:
+        raise ValueError(
+            f"linalg.cross got the shapes {x1.shape} and {x2.shape}. Axis {axis} must have "
+            "length 3 in both."
+        )
+    return cross(x1, x2, axis=axis)
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any, *, out: None = None) -> Array:
+    """A chain of matrix products, in the cheapest order. The first and last may be vectors."""
+    refuse(out=out)
+    chain = [operand(x) for x in arrays]
+    if len(chain) < 2:
+        raise ValueError(f"multi_dot got {len(chain)} arrays. It needs at least two.")
+    if len(chain) == 2:
+        return dot(*chain)
+    first, *middle, last = chain
+    if any(x.ndim != 2 for x in middle) or not {first.ndim, last.ndim} <= {1, 2}:
+        raise np.linalg.LinAlgError(
+            f"multi_dot got the shapes {[x.shape for x in chain]}. Pass matrices; only the first "
+            "and the last may be vectors."
+        )
+    sides = [math.prod(first.shape[:-1]), *map(len, chain[1:]), math.prod(last.shape[1:])]
+    # For each run of factors: the multiplications that it costs, and where it is best split.
+    best = {(i, i + 1): (0, i) for i in range(len(chain))}
+    for length in range(2, len(chain) + 1):
+        for i in range(len(chain) - length + 1):
+            k = i + length
+            best[i, k] = min(
+                (best[i, j][0] + best[j, k][0] + sides[i] * sides[j] * sides[k], j)
+                for j in range(i + 1, k)
+            )
+
+    def multiplied(i: int, k: int) -> Array:
+        split = best[i, k][1]
+        return chain[i] if k == i + 1 else product(multiplied(i, split), multiplied(split, k))
+
+    return multiplied(0, len(chain))
