@@ -1,7 +1,6 @@
 """Who is listening to ops: tapes, forward accumulators, `vmap` and graph traces."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -33,14 +32,17 @@ class Listener:
         """Whether this listener would lose something if the tensor became a plain array."""
         return False
 
-    def on_read(self, variable: "Variable", snapshot: "Tensor") -> None:
-        """A variable's value is about to be used."""
+    def on_read(self, variable: "Variable", snapshot: "Tensor") -> "Tensor | None":
+        """A variable's value is about to be used. Return a tensor to use that instead."""
+        return None
 
-    def on_assign(self, variable: "Variable", snapshot: "Tensor") -> None:
-        """A variable is about to take a new value."""
+    def on_assign(self, variable: "Variable", snapshot: "Tensor") -> bool | None:
+        """A variable is about to take a new value. Return True to swallow the assignment."""
+        return None
 
-    def on_exit(self, tensor: "Tensor", call: str, how: Exit) -> None:
-        """A tensor's value is being read by Python. Raise to forbid it."""
+    def on_exit(self, tensor: "Tensor", call: str, how: Exit) -> Exit | None:
+        """Python is reading a tensor's value. Raise to forbid it, or return a milder `how`."""
+        return None
 
     def overhear(
         self, name: str, inputs: Sequence[Array], outputs: "Sequence[Tensor]", alone: bool
@@ -95,6 +97,10 @@ class Stack:
         """The listeners that are not paused or closed."""
         return [listener for listener in self.listeners if listener.active]
 
+    def plus(self, listener: Listener) -> "Stack":
+        """This stack with one more listener, which other threads need not know about."""
+        return Stack((*self.listeners, listener), self.own)
+
     def undifferentiated(self) -> "Stack":
         """This stack without its tapes and accumulators."""
         return Stack(tuple([each for each in self.listeners if not each.differentiates]), self.own)
@@ -113,12 +119,16 @@ STACK: ContextVar[Stack] = ContextVar("listeners", default=Stack((), ()))  # noq
 current = STACK.get
 
 
-@contextmanager
-def using(stack: Stack) -> Iterator[None]:
+class using:
     """Run a block under another stack of listeners."""
-    previous = current()
-    try:
-        STACK.set(stack)
-        yield
-    finally:
-        STACK.set(previous)
+
+    __slots__ = ("previous", "stack")
+
+    def __init__(self, stack: Stack) -> None:
+        self.stack, self.previous = stack, current()
+
+    def __enter__(self) -> None:
+        STACK.set(self.stack)
+
+    def __exit__(self, *exception: object) -> None:
+        STACK.set(self.previous)

@@ -34,8 +34,11 @@ class Op:
     batch: Callable[..., Any] | None = None
     # shape(*input_shapes, **attrs) gives the result's shape, or a list for several results.
     shape: Callable[..., Any] | None = None
-    # True for a kernel with a hidden input, such as a random generator.
+    # True for a kernel with a hidden input, such as a random generator. Under `vmap` it runs for
+    # each example even with no batched input, by the rule batch(call, batch_size, **attrs).
     stateful: bool = False
+    # True for a kernel from outside the library.
+    foreign: bool = False
     # Inputs on which the gradient checker tries a user's op.
     samples: Any = None
 

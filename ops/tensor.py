@@ -84,7 +84,7 @@ class Tensor:
         """The value as a read-only array, if every listener lets it go."""
         tensor, stack = self._read(), current()
         for listener in reversed(stack.listeners):
-            listener.on_exit(tensor, call, how)
+            how = listener.on_exit(tensor, call, how) or how
         if OPEN and how == "implicit":
             for stranger in stack.strangers():
                 stranger.overhear(call, (self,), (), alone=not stack.own)

@@ -39,7 +39,7 @@ def register_op(
     if kernel is None:
         return functools.partial(register_op, name, kind=kind, shape=shape, samples=samples)
 
-    op = define(Op(name, guarded(kernel, name), kind, shape=shape, samples=samples))
+    op = define(Op(name, guarded(kernel, name), kind, shape=shape, foreign=True, samples=samples))
     required = _required_parameters(kernel)
 
     @functools.wraps(kernel)

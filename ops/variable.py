@@ -54,8 +54,9 @@ class Variable(Tensor):
 
     def _read(self) -> Tensor:
         snapshot = self._snapshot
-        for listener in current().listeners:
-            listener.on_read(self, snapshot)
+        for listener in current().listeners[::-1]:
+            if (substitute := listener.on_read(self, snapshot)) is not None:
+                snapshot = substitute
         return snapshot
 
     def assign(self, value: Array) -> "Variable":
@@ -63,7 +64,8 @@ class Variable(Tensor):
         snapshot = _assigned(self._matching(value, "assign"))
         with self._lock:
             for listener in reversed(current().listeners):
-                listener.on_assign(self, snapshot)
+                if listener.on_assign(self, snapshot):
+                    return self
             self._snapshot = snapshot  # swapped, not overwritten: tapes may hold the old value
         return self
 

@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import gradtape` quick.
-_SUBMODULES = {"gradcheck", "nn", "special"}
+_SUBMODULES = {"gradcheck", "nn", "random", "special"}
 _LATER: dict[str, str] = {}  # name: the module that has it
 
 

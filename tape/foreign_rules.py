@@ -22,7 +22,7 @@ def run_foreign_rule(
         return _on_arrays(op, rule, upstreams)
     stack = current()
     try:
-        with using(Stack((*stack.listeners, _NoExits()), stack.own)):
+        with using(stack.plus(_NoExits())):
             tensors = [None if each is None else as_tensor(each) for each in upstreams]
             return _checked(op, rule.backward(op, *tensors))  # type: ignore[misc]
     except Exception:
@@ -69,7 +69,9 @@ def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -
             for i in wanted
         )
 
-    results = apply(Op(_name(op) + OPAQUE_RULE, kernel), [values[i] for i in present], {})
+    results = apply(
+        Op(_name(op) + OPAQUE_RULE, kernel, foreign=True), [values[i] for i in present], {}
+    )
     by_input = dict(zip(wanted, results if isinstance(results, tuple) else (results,), strict=True))
     return [by_input.get(i) for i in range(inputs_end)]
 

@@ -109,7 +109,7 @@ def test_every_op_has_a_sample(monkeypatch):
         gradient, xs, _ = gradient_of(sample)
         weighted_gradient(gradient, xs)(*xs)  # some ops appear only in other ops' rules
     rules = gt.registry.table()
-    users = {name for name, op in OPS.items() if hasattr(op.kernel, "__wrapped__")}
+    users = {name for name, op in OPS.items() if op.foreign}
     built_in = {name for name, op in OPS.items() if op.differentiable} - users
     assert built_in - rules.keys() == set()
     assert built_in - seen == set()
