@@ -9,6 +9,7 @@ sweep then clears those elements.
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import Tensor, unwrap, wrap
 from gradtape.sweep import Plan, Sweep
+
+# Each of these is handed every sweep before it runs, and may wrap its methods to watch it.
+OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observers", default=())
 
 
 def any_nan(*values: Array) -> bool:
@@ -48,15 +52,21 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         values = list(seeds) if listeners else [seed._value for seed in seeds]
         # A NaN may show only in a higher derivative, and by then it is too late to look.
         if any(each.differentiates for each in listeners) and _may_discard(plan):
-            gradients = MaskedSweep(plan, probe(plan, values, thorough=False)).run(values)
+            gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=False)), values)
         else:
-            gradients = Sweep(plan).run(values)
+            gradients = _run(Sweep(plan), values)
         found = [gradient for gradient in gradients if gradient is not None]
         if found and (_holds_nan(found, stack) if listeners else any_nan(*found)):
-            gradients = MaskedSweep(plan, probe(plan, values, thorough=True)).run(values)
+            gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=True)), values)
     if not listeners:
         buffers.end_round()
     return [each if each is None or isinstance(each, Tensor) else wrap(each) for each in gradients]
+
+
+def _run(sweep: Sweep, seeds: Sequence[Array]) -> list[Array]:
+    for observe in OBSERVERS.get():
+        observe(sweep)
+    return sweep.run(seeds)
 
 
 def _holds_nan(gradients: list[Array], stack: Stack) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, Self, TypeAlias
 
-from gradtape.discarded import backward
 from gradtape.ops import nest
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import zeros
@@ -102,7 +101,7 @@ class GradientTape:
             given = nest.flatten_like(target, output_gradients, "output_gradients")
         seeds = seeds_for(targets, given)
         with self._spending():
-            gradients = backward(self._tape.plan(targets, leaves), seeds)
+            gradients = self._tape.backward(self._tape.plan(targets, leaves), seeds)
         for i, gradient in enumerate(gradients):
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)

@@ -251,7 +251,11 @@ class Tape(Listener):
         output_gradients: Sequence[Array] | None = None,
     ) -> list[Tensor | None]:
         """The gradient of the targets' sum for each source, or None where there is no path."""
-        return backward(self.plan(targets, sources), seeds_for(targets, output_gradients))
+        return self.backward(self.plan(targets, sources), seeds_for(targets, output_gradients))
+
+    def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
+        """Carry out a plan, starting from one seed for each of its targets."""
+        return backward(plan, seeds)
 
     # What dispatch tells its listeners.
 
