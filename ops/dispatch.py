@@ -47,7 +47,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     if not has_tensor:
         if not has_array:
             operands = [np.asarray(x) for x in operands]
-        if stack.plain and not stack.listeners:
+        if stack.plain:
             return run_kernel(op, operands, attrs)
 
     outputs = hand_to(stack, op, operands, attrs)

@@ -54,7 +54,7 @@ class Listener:
         stack = current()
         self.active = True
         OPEN.append(self)
-        STACK.set(Stack((*stack.listeners, self), (*stack.own, self), stack.plain))
+        STACK.set(Stack((*stack.listeners, self), (*stack.own, self), stack.in_rule))
 
     def close(self) -> None:
         """Stop listening. Listeners may close in any order."""
@@ -65,20 +65,21 @@ class Listener:
         if self in stack.own:
             listeners = tuple([other for other in stack.listeners if other is not self])
             own = tuple([other for other in stack.own if other is not self])
-            STACK.set(Stack(listeners, own, stack.plain))
+            STACK.set(Stack(listeners, own, stack.in_rule))
 
 
 class Stack:
     """The listeners of one context, outermost first. Immutable, so that tasks can inherit it."""
 
-    __slots__ = ("_outer", "listeners", "own", "plain", "quick")
+    __slots__ = ("_outer", "in_rule", "listeners", "own", "plain", "quick")
 
     def __init__(
-        self, listeners: tuple[Any, ...], own: tuple[Listener, ...], plain: bool = False
+        self, listeners: tuple[Any, ...], own: tuple[Listener, ...], in_rule: bool = False
     ) -> None:
         self.listeners = listeners
         self.own = own  # all that this context opened, including those hidden from `listeners`
-        self.plain = plain  # inside a rule, where ops on plain arrays give plain arrays
+        self.in_rule = in_rule
+        self.plain = in_rule and not listeners  # whether ops on plain arrays give plain arrays
         self._outer: Stack | None = None
         # The fast paths apply when `quick == len(OPEN)`: only tapes here, and nobody elsewhere.
         self.quick = len(own)
@@ -107,7 +108,7 @@ class Stack:
 
     def for_arrays(self) -> "Stack":
         """A stack under which nobody listens, and arrays in give arrays out."""
-        return Stack((), self.own, plain=True)
+        return Stack((), self.own, in_rule=True)
 
     def strangers(self) -> list[Listener]:
         """The listeners that are open in other threads and tasks."""

@@ -15,9 +15,16 @@ from gradtape.ops.user_ops import register_op
 from gradtape.ops.values import array, constant, stop_gradient
 from gradtape.ops.variable import Variable
 from gradtape.tape import Tape
-from gradtape.transforms.reverse import grad, value_and_grad
+from gradtape.transforms.custom import custom_gradient, grad_pass_through
+from gradtape.transforms.flatten import flatten
+from gradtape.transforms.forward import ForwardAccumulator, jvp
+from gradtape.transforms.jacobian import hessian, jacobian
+from gradtape.transforms.recompute import recompute_grad
+from gradtape.transforms.reverse import grad, hvp, value_and_grad, vjp
+from gradtape.transforms.vmap import vmap
 
 __all__ = [
+    "ForwardAccumulator",
     "ForwardOperation",
     "GradientRegistry",
     "GradientTape",
@@ -27,14 +34,24 @@ __all__ = [
     "array",
     "c_",
     "constant",
+    "custom_gradient",
+    "flatten",
     "grad",
+    "grad_pass_through",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
     "list_ops",
     "r_",
+    "recompute_grad",
     "register_gradient",
     "register_op",
     "registry",
     "stop_gradient",
     "value_and_grad",
+    "vjp",
+    "vmap",
 ]
 
 # Loaded on first use, to keep `import gradtape` quick.

@@ -19,7 +19,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import whole_batch
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
-from gradtape.ops.listeners import Stack, current, using
+from gradtape.ops.listeners import current, using
 from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import Tensor, unwrap, wrap
@@ -56,9 +56,9 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         else:
             gradients = _run(Sweep(plan), values)
         found = [gradient for gradient in gradients if gradient is not None]
-        if found and (_holds_nan(found, stack) if listeners else any_nan(*found)):
+        if found_nan(found) if listeners else any_nan(*found):
             gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=True)), values)
-    if not listeners:
+    if not listeners and not stack.in_rule:
         buffers.end_round()
     return [each if each is None or isinstance(each, Tensor) else wrap(each) for each in gradients]
 
@@ -69,9 +69,10 @@ def _run(sweep: Sweep, seeds: Sequence[Array]) -> list[Array]:
     return sweep.run(seeds)
 
 
-def _holds_nan(gradients: list[Array], stack: Stack) -> bool:
-    with using(stack.undifferentiated()):
-        return bool(holds_nan(*gradients))
+def found_nan(values: Sequence[Array]) -> bool:
+    """Whether there may be a NaN among the tensors: under `vmap`, in any example."""
+    with using(current().undifferentiated()), np.errstate(all="ignore"):
+        return bool(values) and bool(holds_nan(*values))
 
 
 def _may_discard(plan: Plan) -> bool:

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any, Literal, Self, TypeAlias
 
 from gradtape.ops import nest
+from gradtape.ops.shapes import moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
 from gradtape.tape import Tape, seeds_for
+from gradtape.transforms import tape_jacobian
 from gradtape.why_none import Wiring
 
 Unconnected: TypeAlias = Literal["none", "zero", "raise"]
@@ -106,6 +108,43 @@ class GradientTape:
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)
         return nest.pack(sources, gradients)
+
+    def jacobian(
+        self, target: Any, sources: Any, unconnected_gradients: Unconnected = "none"
+    ) -> Any:
+        """Every derivative of the target: for each source, shape `target.shape + source.shape`.
+
+        For a nest of targets, the result is that nest of nests like `sources`.
+        """
+        targets, leaves = self._checked("jacobian", target, sources, unconnected_gradients)
+        with self._spending():
+            rows = tape_jacobian.jacobians(self._tape, targets, leaves)
+        for y, blocks in zip(targets, rows, strict=True):
+            for i, block in enumerate(blocks):
+                if block is None:
+                    blocks[i] = self._unconnected([y], leaves[i], y.shape, unconnected_gradients)
+        return nest.pack(target, [nest.pack(sources, blocks) for blocks in rows])
+
+    def batch_jacobian(
+        self, target: Tensor, source: Tensor, unconnected_gradients: Unconnected = "none"
+    ) -> Tensor | None:
+        """The Jacobian of each example: shapes `(B, *T)` and `(B, *S)` give `(B, *T, *S)`.
+
+        It raises if a row of the target depends on another row of the source.
+        """
+        self._checked("batch_jacobian", target, source, unconnected_gradients)
+        shapes: list[Any] = [getattr(x, "shape", ()) for x in (target, source)]
+        if not all(shapes) or shapes[0][0] != shapes[1][0]:
+            raise ValueError(
+                f"batch_jacobian got the shapes {shapes[0]} and {shapes[1]}. It needs one target "
+                "and one source whose first axes are equally long; otherwise use jacobian."
+            )
+        with self._spending():
+            result = tape_jacobian.batch_jacobian(self._tape, target, source)
+        if result is None:
+            result = self._unconnected([target], source, target.shape[1:], unconnected_gradients)
+        # So far the examples lie along the source's first axis.
+        return result if result is None else moveaxis(result, target.ndim - 1, 0)
 
     def why_none(self, target: Any, source: Tensor) -> str | None:
         """Where the path from a source to a target broke, or None if it is whole."""

@@ -8,7 +8,7 @@ import numpy as np
 from gradtape.ops import nest
 from gradtape.ops.listeners import current
 from gradtape.ops.tensor import Tensor, is_trainable
-from gradtape.ops.values import array
+from gradtape.ops.values import array, as_tensor, matching
 
 Argnums: TypeAlias = int | Sequence[int]
 
@@ -87,3 +87,24 @@ def _plain(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
     return np.array(x._value)[()] if x.ndim == 0 else np.array(x._value)
+
+
+def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, Any]:
+    """The arguments of a function and a direction for each, as two tuples of matching nests."""
+    if type(primals) not in (tuple, list) or is_number_list(primals):
+        several = type(primals) is list and isinstance(tangents, list | tuple)
+        primals, tangents = (primals, tangents) if several else ((primals,), (tangents,))
+    inputs = tuple([as_primals(x, call, f"primals[{i}]") for i, x in enumerate(primals)])
+    given = nest.flatten_like(inputs, tangents, "tangents")
+    leaves = zip(given, nest.flatten(inputs), strict=True)
+    return inputs, nest.pack(inputs, [matching(t, x, "A tangent", "primal") for t, x in leaves])
+
+
+def as_results(values: Any) -> Any:
+    """What a function returned, with every leaf as a tensor."""
+    if any(leaf is None for leaf in nest.flatten(values)):
+        raise TypeError(
+            "A transform got None among the results of its function. Return arrays, and pass "
+            "anything else as auxiliary data with has_aux=True."
+        )
+    return nest.map_leaves(as_tensor, values, is_number_list)

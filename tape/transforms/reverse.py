@@ -6,9 +6,17 @@ from typing import Any
 
 from gradtape.gradient_tape import GradientTape
 from gradtape.ops import nest
-from gradtape.ops.tensor import Tensor
+from gradtape.ops.tensor import Tensor, is_trainable
 from gradtape.ops.values import as_tensor
-from gradtape.transforms.arguments import Argnums, choose, like_arguments, split_aux
+from gradtape.transforms.arguments import (
+    Argnums,
+    as_primals,
+    as_results,
+    choose,
+    like_arguments,
+    primals_and_tangents,
+    split_aux,
+)
 
 
 def value_and_grad(
@@ -57,3 +65,42 @@ def _real_scalar(value: Any) -> Tensor:
             "np.sum, pass has_aux=True for extra results, or use gt.jacobian."
         )
     return tensor
+
+
+def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`f(*primals)`, and a function from a weight for each result to a gradient for each primal.
+
+    With `has_aux`, `f` returns `(value, aux)` and the result is `(value, pullback, aux)`.
+    """
+    inputs = tuple([as_primals(x, "vjp", f"primals[{i}]") for i, x in enumerate(primals)])
+    with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        value, aux = split_aux(f(*inputs), has_aux, "vjp")
+        value = as_results(value)
+
+    def pullback(cotangents: Any) -> Any:
+        given = nest.flatten_like(value, cotangents, "The cotangent")
+        pairs = [
+            pair
+            for pair in zip(nest.flatten(value), given, strict=True)
+            if is_trainable(pair[0].dtype)
+        ]
+        targets, seeds = [target for target, _ in pairs], [seed for _, seed in pairs]
+        return like_arguments(tape.gradient(targets, inputs, seeds, "zero"), (primals, cotangents))
+
+    plain_value, aux = like_arguments((value, aux), primals)
+    return (plain_value, pullback, aux) if has_aux else (plain_value, pullback)
+
+
+def hvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """The Hessian of a real scalar function times a direction, without forming the Hessian.
+
+    `primals` and `tangents` are tuples, as for `jvp`. So is the result, for several primals.
+    """
+    inputs, directions = primals_and_tangents(primals, tangents, "hvp")
+    with GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        gradient = grad(f, range(len(inputs)))(*inputs)
+    # A Hessian is symmetric, so weighting the gradient by the direction gives the product.
+    product = tape.gradient(gradient, inputs, directions, "zero")
+    return like_arguments(product if len(inputs) > 1 else product[0], (primals, tangents))

@@ -1,0 +1,192 @@
+"""Forward mode: `ForwardAccumulator`, and `jvp` on top of it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from gradtape.discarded import found_nan
+from gradtape.gradient_tape import Unconnected, tensor_leaves, trainable_leaves
+from gradtape.ops import nest
+from gradtape.ops.dispatch import hand_to
+from gradtape.ops.escapes import escape_error
+from gradtape.ops.listeners import Exit, Listener, Stack, current, using
+from gradtape.ops.op import OPS, Array, Attrs, Op
+from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
+from gradtape.ops.values import matching, zeros
+from gradtape.ops.variable import Variable
+from gradtape.transforms.arguments import (
+    as_results,
+    like_arguments,
+    primals_and_tangents,
+    split_aux,
+)
+from gradtape.transforms.replay import Observer
+from gradtape.transforms.reverse import vjp
+from gradtape.transforms.tangents import push_forward
+
+
+class ForwardAccumulator(Listener):
+    """Computes, as each op in a `with` block runs, its derivative in one direction.
+
+    `primals` is a nest of tensors or variables, and `tangents` gives the direction of each.
+    """
+
+    differentiates = True
+
+    def __init__(self, primals: Any, tangents: Any) -> None:
+        # By tensor id: a tangent, or the error to raise if anyone asks for it.
+        self._tangents: dict[int, Tensor | LookupError] = {}
+        self._lifetimes: dict[int, Any] = {}
+        leaves = trainable_leaves(primals, "ForwardAccumulator", "primals")
+        given = nest.flatten_like(primals, tangents, "tangents")
+        self._primals = {
+            primal: matching(tangent, primal, "A tangent", "primal")
+            for primal, tangent in zip(leaves, given, strict=True)
+        }
+        if len(self._primals) != len(leaves):
+            raise ValueError("ForwardAccumulator got the same primal twice. Add its tangents up.")
+        self._tangents.update({primal.id: tangent for primal, tangent in self._primals.items()})
+
+    def __enter__(self) -> Self:
+        if self.active:
+            raise ValueError(
+                "This ForwardAccumulator is active already. Nest a second one instead."
+            )
+        self.open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def jvp(self, tensors: Any, unconnected_gradients: Unconnected = "none") -> Any:
+        """The tangent of each tensor in a nest: None or zeros where no primal affects it."""
+        if unconnected_gradients not in ("none", "zero"):
+            raise ValueError(
+                f"jvp got unconnected_gradients={unconnected_gradients!r}. Use 'none' or 'zero'."
+            )
+        tangents = []
+        for tensor in tensor_leaves(tensors, "jvp", "tensors"):
+            tangent = self._primals.get(tensor, self._tangents.get(tensor.id))
+            if isinstance(tangent, LookupError):
+                raise tangent
+            if tangent is None and unconnected_gradients == "zero":
+                tangent = wrap(zeros(tensor.shape, tensor.dtype))
+            tangents.append(tangent)
+        return nest.pack(tensors, tangents)
+
+    def tracks(self, tensor: Tensor) -> bool:
+        return tensor.id in self._tangents
+
+    def handle(
+        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
+    ) -> tuple[Tensor, ...]:
+        outputs = hand_to(outer, op, inputs, attrs)
+        input_ids = tuple([x.id if isinstance(x, Tensor) else NO_ID for x in inputs])
+        if not (self.active and op.differentiable) or self._tangents.keys().isdisjoint(input_ids):
+            return outputs
+        if not any([is_trainable(output.dtype) for output in outputs]):
+            return outputs
+        listening = outer.active()
+        # Outer listeners may keep what a rule reads, so the caller's arrays are copied for them.
+        values = tuple(
+            [x.copy() if listening and type(x) is np.ndarray else unwrap(x) for x in inputs]
+        )
+        output_ids = tuple([output.id for output in outputs])
+        record = ForwardOperation(
+            op.name, values, tuple(map(unwrap, outputs)), attrs, input_ids, output_ids
+        )
+        given: list[Any] = list(map(self._tangents.get, input_ids))
+        try:
+            for tangent in given:
+                if isinstance(tangent, LookupError):
+                    raise tangent
+            with np.errstate(all="ignore"), using(outer if listening else outer.for_arrays()):
+                tangents = push_forward(record, given if listening else list(map(unwrap, given)))
+        except LookupError as error:
+            tangents = [error.with_traceback(None)] * len(outputs)  # it may never matter
+        for output, tangent in zip(outputs, tangents, strict=True):
+            if tangent is not None and is_trainable(output.dtype):
+                self._keep(
+                    output, tangent if isinstance(tangent, Tensor | LookupError) else wrap(tangent)
+                )
+        return outputs
+
+    def _keep(self, output: Tensor, tangent: Tensor | LookupError) -> None:
+        # Kept as long as the value, not the tensor: an inner tape may save the value for its rules.
+        forget = functools.partial(_forget, weakref.ref(self), output.id)
+        self._lifetimes[output.id] = weakref.ref(output._value, forget)
+        self._tangents[output.id] = tangent
+
+    def on_read(self, variable: Variable, snapshot: Tensor) -> None:
+        if variable in self._primals:
+            self._tangents[snapshot.id] = self._primals[variable]
+
+    def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
+        if how == "implicit" and self.active and self.tracks(tensor):
+            raise escape_error(call, "a ForwardAccumulator")
+
+    def overhear(
+        self, name: str, inputs: Sequence[Array], outputs: Sequence[Tensor], alone: bool
+    ) -> None:
+        ids = self._tangents if alone else self._lifetimes
+        if name in OPS and not OPS[name].differentiable:
+            return
+        if any(isinstance(x, Tensor) and x.id in ids for x in inputs):
+            raise RuntimeError(
+                f"{name} got a tensor whose tangent another thread or task is computing. Run this "
+                "work with contextvars.copy_context().run, or pass gt.stop_gradient(t)."
+            )
+
+
+def _forget(owner: "weakref.ref[ForwardAccumulator]", tensor_id: int, _: object) -> None:
+    if accumulator := owner():
+        accumulator._tangents.pop(tensor_id, None)
+        accumulator._lifetimes.pop(tensor_id, None)
+
+
+def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> Any:
+    """`f(*primals)` and its derivative in the direction of `tangents`, in one forward pass.
+
+    With `has_aux`, `f` returns `(value, aux)` and the result is `(value, tangent, aux)`.
+    """
+    inputs, directions = primals_and_tangents(primals, tangents, "jvp")
+    observer = Observer()
+    with ForwardAccumulator(inputs, directions) as accumulator, using(current().plus(observer)):
+        value, aux = split_aux(f(*inputs), has_aux, "jvp")
+        value = as_results(value)
+    tangent = accumulator.jvp(value, "zero")
+
+    if found_nan([x for x in nest.flatten(tangent) if is_trainable(x.dtype)]):
+        # It may be a zero in the direction meeting an infinite slope. Only a tape can tell.
+        def again(*inputs: Any) -> Any:
+            with using(current().plus(observer.replay())):
+                return split_aux(f(*inputs), has_aux, "jvp")[0]
+
+        tangent = _by_tapes(again, inputs, directions, tangent)
+    return like_arguments(
+        (value, tangent, aux) if has_aux else (value, tangent), (primals, tangents)
+    )
+
+
+def _by_tapes(f: Callable[..., Any], inputs: Any, directions: Any, tangent: Any) -> Any:
+    """The same tangent, as the transpose of the pullback."""
+    leaves = nest.flatten(tangent)
+    floats = [i for i, leaf in enumerate(leaves) if is_trainable(leaf.dtype)]
+
+    def float_results(*inputs: Any) -> list[Any]:
+        results = nest.flatten(as_results(f(*inputs)))
+        return [results[i] for i in floats]
+
+    value, pullback = vjp(float_results, *inputs)
+    try:
+        _, transpose = vjp(pullback, [wrap(zeros(y.shape, y.dtype)) for y in value])
+        (found,) = transpose(directions)
+    except LookupError:  # a rule that cannot be transposed
+        return tangent
+    for i, leaf in zip(floats, found, strict=True):
+        leaves[i] = leaf
+    return nest.pack(tangent, leaves)

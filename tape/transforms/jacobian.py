@@ -1,0 +1,51 @@
+"""`jacobian` and `hessian` of a function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gradtape.gradient_tape import GradientTape
+from gradtape.ops import nest
+from gradtape.ops.tensor import Tensor
+from gradtape.transforms.arguments import Argnums, as_results, choose, like_arguments, split_aux
+
+
+def jacobian(
+    f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the Jacobian of `f`, of shape `result.shape + argument.shape`.
+
+    For nests it is a nest like the result, of nests like the arguments in `argnums`. `f` runs
+    once; the shapes then decide between forward and reverse mode. With `has_aux`, `f` returns
+    `(value, aux)` and the result is `(jacobian, aux)`.
+    """
+
+    @functools.wraps(f, updated=())
+    def jacobian_of(*args: Any, **kwargs: Any) -> Any:
+        of_chosen, primals = choose(f, args, kwargs, argnums, "jacobian")
+        with GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(primals)
+            value, aux = split_aux(of_chosen(primals), has_aux, "jacobian")
+            value = as_results(value)
+            # To a tape a complex target is its real part, so the imaginary one is asked for too.
+            parts = [[y, y.imag] if y.dtype.kind == "c" else [y] for y in nest.flatten(value)]
+        sources = nest.flatten(primals)
+        found = tape.jacobian(parts, sources, "zero")
+        blocks = [nest.pack(primals, map(_joined, sources, *each)) for each in found]
+        result = nest.pack(value, blocks)
+        return like_arguments((result, aux) if has_aux else result, (args, kwargs))
+
+    return jacobian_of
+
+
+def _joined(source: Tensor, of_real: Tensor, of_imaginary: Tensor | None = None) -> Tensor:
+    if of_imaginary is None or source.dtype.kind == "c":
+        return of_real
+    return of_real + 1j * of_imaginary
+
+
+def hessian(
+    f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the second derivatives of `f`: the Jacobian of its Jacobian."""
+    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)

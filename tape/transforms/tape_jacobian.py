@@ -1,0 +1,162 @@
+"""Jacobians from a tape's records: one sweep under `vmap` gives many rows, or many columns."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gradtape.discarded import backward, found_nan
+from gradtape.ops.elementwise import select
+from gradtape.ops.listeners import current, using
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.shapes import concatenate, moveaxis
+from gradtape.ops.tensor import Tensor, is_trainable, wrap
+from gradtape.ops.values import as_tensor, cast, zeros
+from gradtape.sweep import Plan
+from gradtape.tape import Tape
+from gradtape.transforms.tangents import push_forward
+from gradtape.transforms.vmap import Batcher
+
+_CHUNK_BYTES = 2 * 2**20  # for the widest value of a sweep: small enough to stay in the cache
+_LEAST_ROWS = 16  # fewer, and reading each saved value again costs more than the work on it
+
+Block = Tensor | None  # the Jacobian of one target by one source
+
+
+def jacobians(
+    tape: Tape, targets: Sequence[Tensor], sources: Sequence[Tensor]
+) -> list[list[Block]]:
+    """For each target and source, an array of shape `target.shape + source.shape`, or None."""
+    plan = tape.plan(targets, sources)
+    rows, columns = (sum([x.size for x in side]) for side in (targets, sources))
+    is_real = all([x.dtype.kind == "f" for x in (*targets, *sources)])
+    if is_real and columns < rows:
+        try:
+            by_source = [_by_columns(plan, targets, source, i) for i, source in enumerate(sources)]
+        except LookupError:
+            pass  # a user's rule that works only in reverse
+        else:
+            # Only the backward sweep can tell whether a NaN comes from a discarded element.
+            if not found_nan([x for blocks in by_source for x in blocks if x is not None]):
+                return [[blocks[i] for blocks in by_source] for i in range(len(targets))]
+    return [_by_rows(plan, target, sources) for target in targets]
+
+
+def _by_rows(plan: Plan, target: Tensor, sources: Sequence[Tensor]) -> list[Block]:
+    plan = plan._replace(targets=[target.id])
+    return _over_basis(plan, target, sources, lambda seed: backward(plan, [seed]))
+
+
+def _by_columns(plan: Plan, targets: Sequence[Tensor], source: Tensor, index: int) -> list[Block]:
+    def sweep_forward(direction: Tensor) -> list[Array]:
+        tangents: dict[int, Array] = dict.fromkeys(plan.sources[index], direction)
+        for op in plan.operations:
+            given = [
+                tangents.get(i) if needed else None
+                for i, needed in zip(op.input_ids, op.needs, strict=True)
+            ]
+            if any([tangent is not None for tangent in given]):
+                for output_id, tangent in zip(op.output_ids, push_forward(op, given), strict=True):
+                    tangents[output_id] = tangent
+            for input_id in op.input_ids:
+                if last_reader[input_id] is op and input_id not in plan.targets:
+                    tangents.pop(input_id, None)
+        return list(map(tangents.get, plan.targets))
+
+    last_reader = {input_id: op for op in plan.operations for input_id in op.input_ids}
+    with np.errstate(all="ignore"):
+        blocks = _over_basis(
+            plan, source, [zeros(x.shape, source.dtype) for x in targets], sweep_forward
+        )
+    in_front = range(source.ndim)
+    return [x if x is None else moveaxis(x, in_front, range(-source.ndim, 0)) for x in blocks]
+
+
+def _over_basis(
+    plan: Plan, space: Array, results: Sequence[Array], sweep: Callable[[Tensor], Sequence[Array]]
+) -> list[Block]:
+    """Run a sweep for each one-hot array like `space`, a chunk at a time, and stack the results."""
+    count = space.size
+    # Allocated first, so that a Jacobian which cannot fit is refused before any work.
+    stores = [_room_for(space.shape, x) for x in results]
+    widest = max([x.size * x.dtype.itemsize for x in (space, *results, *_outputs(plan))])
+    step = max(_CHUNK_BYTES // max(widest, 1), min(_LEAST_ROWS, count // 8), 1)
+    listening = bool(current().active())
+    chunks: list[list[Tensor]] = [[] for _ in results]
+    for start in range(0, max(count, 1), step):
+        batcher = Batcher(min(step, count - start))
+        basis = np.eye(batcher.size, count, start, space.dtype).reshape(batcher.size, *space.shape)
+        seed = batcher.example(wrap(basis))
+        with using(current().plus(batcher)):
+            found = sweep(seed)
+        for store, parts, x in zip(stores, chunks, found, strict=True):
+            if x is None:
+                continue
+            if listening or step >= count:
+                parts.append(cast(batcher.whole(x), store.dtype))
+            else:
+                store[start : start + step] = batcher.whole(x)._value
+                parts[:] = [wrap(store)]
+    return [
+        (parts[0] if len(parts) == 1 else concatenate(parts)).reshape(space.shape + x.shape)
+        if parts
+        else None
+        for parts, x in zip(chunks, results, strict=True)
+    ]
+
+
+def _outputs(plan: Plan) -> list[Array]:
+    return [output for op in plan.operations for output in op.outputs]
+
+
+def _room_for(shape: Shape, like: Array) -> Array:
+    try:
+        return np.empty((math.prod(shape), *like.shape), like.dtype)
+    except (MemoryError, ValueError):
+        gigabytes = math.prod(shape) * like.size * like.dtype.itemsize / 1e9
+        raise MemoryError(
+            f"A Jacobian of {math.prod(shape):,} by {like.size:,} entries needs {gigabytes:,.0f} "
+            "GB. Use gt.jvp, gt.vjp or gt.hvp for its products, or batch_jacobian for its blocks."
+        ) from None
+
+
+def batch_jacobian(tape: Tape, target: Tensor, source: Tensor) -> Block:
+    """The Jacobian of each row of the target by the same row of the source, as `(*T, B, *S)`."""
+    plan = tape.plan([target], [source])
+    _check_rows_independent(plan, target, source)
+
+    def sweep(seed: Tensor) -> Sequence[Array]:
+        return backward(plan, [np.broadcast_to(seed, target.shape)])  # type: ignore[list-item]
+
+    (blocks,) = _over_basis(plan, zeros(target.shape[1:], target.dtype), [source], sweep)
+    return blocks
+
+
+def _check_rows_independent(plan: Plan, target: Tensor, source: Tensor) -> None:
+    """Scaling each row of a seed must scale the same row of the gradient, and no other.
+
+    The scales are powers of two, which round nothing, and far apart, which shows weak coupling.
+    """
+    if len(target) < 2 or not target.size or not source.size:
+        return
+    dtypes = {x.dtype for x in (target, source, *_outputs(plan)) if is_trainable(x.dtype)}
+    limits = min(map(np.finfo, dtypes), key=lambda info: info.bits)
+    rng, span = np.random.default_rng(0), min(limits.maxexp // 6, 100)
+    scales = 2.0 ** np.resize(rng.permutation(np.arange(-span, span + 1)), len(target))
+    seed = rng.uniform(1, 2, target.shape) * rng.choice([-1, 1], target.shape)
+    quiet = current().undifferentiated()
+    with using(quiet), np.errstate(all="ignore"):
+        (plain,) = backward(plan, [as_tensor(seed.astype(target.dtype))])
+        (scaled,) = backward(plan, [as_tensor((seed.T * scales).T.astype(target.dtype))])
+        if plain is None or scaled is None:
+            return
+        plain, scaled = plain.reshape(len(target), -1), scaled.reshape(len(target), -1)
+        allowed = (
+            limits.eps**0.5 * abs(plain).max(1, keepdims=True) + float(limits.tiny) * 2.0**span
+        )
+        coupled = found_nan([select(abs(scaled / scales[:, None] - plain) > allowed, np.nan, 0.0)])
+    if coupled:
+        raise ValueError(
+            "batch_jacobian got a target whose rows depend on other rows of the source, as they "
+            "do after subtracting a batch mean. Use tape.jacobian, which has those terms."
+        )
