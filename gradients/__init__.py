@@ -1,9 +1,11 @@
 """The registry and the gradient rules, in files that mirror `ops`. Importing one registers them."""
 
 from gradtape.gradients import (
+    convolution,
     elementwise,
     indexing,
     matmul,
+    networks,
     norms,
     reductions,
     shapes,
@@ -11,9 +13,11 @@ from gradtape.gradients import (
 )
 
 __all__ = [
+    "convolution",
     "elementwise",
     "indexing",
     "matmul",
+    "networks",
     "norms",
     "reductions",
     "shapes",

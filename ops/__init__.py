@@ -9,6 +9,7 @@ from gradtape.ops import (
     products,
     reductions,
     softmax,
+    updates,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "products",
     "reductions",
     "softmax",
+    "updates",
 ]

@@ -9,7 +9,7 @@ from gradtape.ops.batching import all_batched, along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op, where
 from gradtape.ops.op import Array, Shape
-from gradtape.ops.reductions import as_axes, extreme_kernel, mean, reduced_shape, sum_kernel
+from gradtape.ops.reductions import as_axes, extreme_kernel, reduced_shape, sum_kernel
 from gradtape.ops.values import cast, operand, stop_gradient
 
 
@@ -109,7 +109,8 @@ _cross_entropy_op = primitive(
 )
 
 
-def _real_floats(x: Array, call: str) -> Array:
+def real_floats(x: Array, call: str) -> Array:
+    """An argument as floats, for a function that is not defined on complex numbers."""
     x = as_float(x)
     if x.dtype.kind == "c":
         raise TypeError(f"{call} got {x.dtype} values. It is defined for real numbers.")
@@ -118,7 +119,7 @@ def _real_floats(x: Array, call: str) -> Array:
 
 def logsumexp(a: Array, axis: Any = None, b: Array = None, keepdims: bool = False) -> Array:
     """`log(sum(b * exp(a)))` without overflow. A row that is all -inf has gradient zero."""
-    a = _real_floats(a, "logsumexp")
+    a = real_floats(a, "logsumexp")
     if b is None:
         return _logsumexp_op(a, axis=as_axes(axis, a.ndim), keepdims=bool(keepdims))
     weighted = where(operand(b) != 0, a, -np.inf)
@@ -130,27 +131,23 @@ def logsumexp(a: Array, axis: Any = None, b: Array = None, keepdims: bool = Fals
 
 def softmax(x: Array, axis: Any = -1) -> Array:
     """Weights that sum to 1 along an axis. A row that is all -inf gets zeros."""
-    x = _real_floats(x, "softmax")
+    x = real_floats(x, "softmax")
     return softmax_op(x, axis=as_axes(axis, x.ndim))
 
 
 def log_softmax(x: Array, axis: Any = -1) -> Array:
     """The logarithm of `softmax`, accurate where the weights are tiny."""
-    x = _real_floats(x, "log_softmax")
+    x = real_floats(x, "log_softmax")
     return _log_softmax_op(x, axis=as_axes(axis, x.ndim))
 
 
 def label_losses(logits: Array, labels: Array) -> Array:
     """`-log_softmax(logits)[label]` for each integer label, with classes on the last axis."""
-    logits, labels = _real_floats(logits, "cross_entropy"), operand(labels)
+    logits, labels = real_floats(logits, "cross_entropy"), operand(labels)
     if labels.dtype.kind not in "iu" or logits.ndim == 0 or labels.shape != logits.shape[:-1]:
         raise ValueError(
             f"cross_entropy got {labels.dtype} labels of shape {labels.shape} for logits of shape "
-            f"{logits.shape}. Give one integer label for each row of logits."
+            f"{logits.shape}. Give one integer for each row of logits, or one probability for "
+            "each logit."
         )
     return _cross_entropy_op(logits, labels)
-
-
-def cross_entropy(logits: Array, labels: Array) -> Array:
-    """The mean of `-log_softmax(logits)[label]` over integer labels."""
-    return mean(label_losses(logits, labels))

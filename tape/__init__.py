@@ -55,7 +55,7 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import gradtape` quick.
-_SUBMODULES = {"gradcheck", "nn", "random", "special"}
+_SUBMODULES = {"gradcheck", "nn", "optim", "random", "special"}
 _LATER: dict[str, str] = {}  # name: the module that has it
 
 

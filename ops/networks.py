@@ -1,0 +1,116 @@
+"""The ops that networks spend their time in, fused to save passes over memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops import buffers
+from gradtape.ops.batching import Call, along_axis
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import formula_op
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.reductions import reduced_shape, sum_kernel
+
+# The approximate GELU is x * sigmoid(LINEAR * x + CUBIC * x**3). That equals the usual formula
+# with tanh, which has no correct digits far below zero.
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+def _gelu_denominator(x: Array) -> Array:
+    with np.errstate(over="ignore"):
+        exponent = x * x
+        exponent *= -GELU_CUBIC
+        exponent -= GELU_LINEAR
+        exponent *= x
+        denominator = np.exp(exponent)
+    denominator += 1
+    return denominator
+
+
+def _gelu_slope(x: Array) -> Array:
+    gate = 1 / _gelu_denominator(x)
+    bend = 1 - gate
+    bend *= gate
+    bend *= x  # zero in both tails, so the products below cannot overflow
+    slope = bend * x
+    slope *= x
+    slope *= 3 * GELU_CUBIC
+    bend *= GELU_LINEAR
+    slope += bend
+    slope += gate
+    return slope
+
+
+approximate_gelu = formula_op("Gelu", lambda x: x / _gelu_denominator(x), arity=1)
+gelu_slope = formula_op("GeluSlope", _gelu_slope, arity=1)
+log_sigmoid_op = formula_op(
+    "LogSigmoid", lambda x: np.minimum(x, 0) - np.log1p(np.exp(-np.abs(x))), arity=1
+)
+
+
+def _standardize(x: Array, axis: Shape, eps: float) -> tuple[Array, Array]:
+    count = math.prod([x.shape[i] for i in axis])
+    centred = x - x.sum(axis, keepdims=True) / count
+    scale = 1 / np.sqrt((centred * centred).sum(axis, keepdims=True) / count + eps)
+    return centred * scale, scale
+
+
+def _large_standardize(x: Array, axis: Shape, eps: float) -> tuple[Array, Array]:
+    count = math.prod([x.shape[i] for i in axis])
+    centred = np.subtract(x, sum_kernel(x, axis, True) / count, out=buffers.empty(x.shape, x.dtype))
+    squares = np.square(centred, out=buffers.empty(x.shape, x.dtype))
+    scale = 1 / np.sqrt(sum_kernel(squares, axis, True) / count + eps)
+    centred *= scale
+    return centred, scale
+
+
+# Gives (x - mean) * scale, and that scale, which is 1 / sqrt(variance + eps).
+standardize = primitive(
+    "Standardize",
+    _standardize,
+    large_kernel=_large_standardize,
+    batch=along_axis,
+    shape=lambda shape, axis, eps: [shape, reduced_shape(shape, axis)],
+)
+
+
+def _in_range(x: Array, low: float, high: float, complaint: str) -> Array:
+    if x.size and not low <= x.min() <= x.max() <= high:
+        raise ValueError(complaint.format(np.extract(~((x >= low) & (x <= high)), x)[0]))
+    return x
+
+
+def _batch_in_range(call: Call, inputs: Sequence[Array], _: Any, **attrs: Any) -> Array:
+    return call(*inputs, **attrs)
+
+
+# Passes its input on, or raises `complaint` with the first stray value in place of its {}. As
+# an op, the check also runs under vmap and in compiled code.
+in_range = primitive(
+    "InRange", _in_range, arity=1, batch=_batch_in_range, shape=lambda shape, **_: shape
+)
+
+
+def _sum_of_squares(x: Array, axis: Shape, keepdims: bool) -> Array:
+    wide = x.astype(np.float64)
+    return (wide * wide).sum(axis, keepdims=keepdims)
+
+
+def _large_sum_of_squares(x: Array, axis: Shape, keepdims: bool) -> Array:
+    if len(axis) == x.ndim and x.dtype.char in "fd":
+        flat, run = x.ravel("K"), 2**16
+        runs = [flat[start : start + run] for start in range(0, x.size, run)]
+        with np.errstate(over="ignore", under="ignore"):
+            total = np.sum([each.dot(each) for each in runs], dtype=np.float64)
+        if 1e-20 < total < np.inf:  # otherwise the squares were beyond the range of float32
+            return total.reshape(reduced_shape(x.shape, axis, keepdims))
+    return _sum_of_squares(x, axis, keepdims)
+
+
+# Of real numbers, and always in float64, since exploding gradients overflow when squared.
+sum_of_squares = primitive(
+    "SumOfSquares", _sum_of_squares, kind="reduction", arity=1, large_kernel=_large_sum_of_squares
+)

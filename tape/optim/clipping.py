@@ -1,0 +1,42 @@
+"""Limiting the size of a whole set of gradients."""
+
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops import nest
+from gradtape.ops.elementwise import multiply, sqrt
+from gradtape.ops.networks import sum_of_squares
+from gradtape.ops.op import Array
+from gradtape.ops.softmax import as_float
+from gradtape.ops.values import cast
+
+
+def global_norm(gradients: Any) -> Array:
+    """The Euclidean norm of all the values in a nest, in float64. None counts as zero."""
+    total = 0.0
+    for leaf in nest.flatten(gradients):
+        if leaf is not None:
+            x = as_float(leaf)
+            for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
+                total = total + sum_of_squares(part, axis=tuple(range(x.ndim)), keepdims=False)
+    return sqrt(total)
+
+
+def clip_by_global_norm(gradients: Any, max_norm: Array) -> tuple[Any, Array]:
+    """Scale a nest of gradients together, so that their norm is at most `max_norm`.
+
+    Returns the new nest, with each None in its place, and the norm before clipping.
+    """
+    if isinstance(max_norm, int | float | np.number) and not max_norm > 0:
+        raise ValueError(f"clip_by_global_norm got max_norm={max_norm}. It must be positive.")
+    norm = global_norm(gradients)
+    factor = 1 / np.maximum(norm / max_norm, 1)
+
+    def scaled(leaf: Array) -> Array:
+        x = as_float(leaf)
+        wide = np.promote_types(x.dtype, np.float32)  # the factor may be too small for float16
+        product = multiply(x, cast(factor, wide))
+        return product if wide == x.dtype else cast(product, x.dtype)
+
+    return nest.map_leaves(lambda leaf: leaf if leaf is None else scaled(leaf), gradients), norm
