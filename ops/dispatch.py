@@ -51,9 +51,10 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
             return run_kernel(op, operands, attrs)
 
     outputs = hand_to(stack, op, operands, attrs)
-    if len(OPEN) != stack.quick:
-        for stranger in stack.strangers():
-            stranger.overhear(op.name, inputs, outputs, alone=not stack.own)
+    if len(OPEN) != stack.quick and not all(each in stack.own for each in tuple(OPEN)):
+        # Variables as they came, and lists as the tensors that they became.
+        heard = [x if isinstance(x, Tensor) else y for x, y in zip(inputs, operands, strict=True)]
+        stack.tell_strangers(op.name, heard, outputs)
     return outputs[0] if len(outputs) == 1 else outputs
 
 

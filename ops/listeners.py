@@ -21,6 +21,7 @@ class Listener:
     active = False
     differentiates = False
     passive = False  # only takes notes, through a `record` method, so the fast paths may serve it
+    _stacks: "tuple[Stack, Stack] | None" = None  # while open: before and after it was opened
 
     def handle(
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: "Stack"
@@ -51,21 +52,27 @@ class Listener:
 
     def open(self) -> None:
         """Become the innermost listener of this context."""
-        stack = current()
+        before = current()
+        kept = before.without_closed() if before.quick < 0 else before
         self.active = True
         OPEN.append(self)
-        STACK.set(Stack((*stack.listeners, self), (*stack.own, self), stack.in_rule))
+        self._stacks = before, Stack((*kept.listeners, self), (*kept.own, self), before.in_rule)
+        STACK.set(self._stacks[1])
 
     def close(self) -> None:
         """Stop listening. Listeners may close in any order."""
         self.active = False
-        if self in OPEN:
-            OPEN.remove(self)
-        stack = current()
-        if self in stack.own:
-            listeners = tuple([other for other in stack.listeners if other is not self])
-            own = tuple([other for other in stack.own if other is not self])
-            STACK.set(Stack(listeners, own, stack.in_rule))
+        if self._stacks is None:
+            return
+        (before, opened), self._stacks = self._stacks, None
+        OPEN.remove(self)
+        # A task may have inherited these stacks, and their count of listeners is out of date now.
+        opened.quick, stack = -1, current()
+        if stack is opened:
+            STACK.set(before)
+        elif self in stack.own:
+            stack.quick = -1
+            STACK.set(stack.without_closed())
 
 
 class Stack:
@@ -102,6 +109,12 @@ class Stack:
         """This stack with one more listener, which other threads need not know about."""
         return Stack((*self.listeners, listener), self.own)
 
+    def without_closed(self) -> "Stack":
+        """This stack without the listeners that were closed since it was made."""
+        own = tuple([each for each in self.own if each in OPEN])
+        listeners = [each for each in self.listeners if each in own or each not in self.own]
+        return Stack(tuple(listeners), own, self.in_rule)
+
     def undifferentiated(self) -> "Stack":
         """This stack without its tapes and accumulators."""
         return Stack(tuple([each for each in self.listeners if not each.differentiates]), self.own)
@@ -110,13 +123,22 @@ class Stack:
         """A stack under which nobody listens, and arrays in give arrays out."""
         return Stack((), self.own, in_rule=True)
 
-    def strangers(self) -> list[Listener]:
-        """The listeners that are open in other threads and tasks."""
-        return [each for each in tuple(OPEN) if each not in self.own]
+    def tell_strangers(
+        self, name: str, inputs: Sequence[Array], outputs: "Sequence[Tensor]"
+    ) -> None:
+        """Tell the listeners of other threads and tasks of an op, or of an exit (no outputs)."""
+        everyone = tuple(OPEN)
+        alone = not any(each in everyone for each in self.own)
+        if not outputs and STACK.get(None) is NOBODY:
+            alone = False  # it has had tapes of its own, and may look at its results between them
+        for listener in everyone:
+            if listener not in self.own:
+                listener.overhear(name, inputs, outputs, alone)
 
 
 OPEN: list[Listener] = []  # in every context together
-STACK: ContextVar[Stack] = ContextVar("listeners", default=Stack((), ()))  # noqa: B039
+NOBODY = Stack((), ())
+STACK: ContextVar[Stack] = ContextVar("listeners", default=NOBODY)
 current = STACK.get
 
 

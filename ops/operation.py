@@ -34,6 +34,9 @@ class ForwardOperation(NamedTuple):
         return tuple(index for index, needed in enumerate(needs) if not needed)
 
 
+new_record = tuple.__new__  # a named tuple's own constructor takes twice as long
+
+
 class Unsaved:
     """Stands in for a value that its op's rule does not read: only shape and dtype are left."""
 

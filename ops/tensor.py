@@ -86,8 +86,7 @@ class Tensor:
         for listener in reversed(stack.listeners):
             how = listener.on_exit(tensor, call, how) or how
         if OPEN and how == "implicit":
-            for stranger in stack.strangers():
-                stranger.overhear(call, (self,), (), alone=not stack.own)
+            stack.tell_strangers(call, (self,), ())
         return read_only(np.asarray(tensor._value))
 
     def numpy(self) -> np.ndarray[Any, Any]:

@@ -23,7 +23,8 @@ from gradtape.ops.listeners import current, using
 from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import Tensor, unwrap, wrap
-from gradtape.sweep import Plan, Sweep
+from gradtape.plan import Plan
+from gradtape.sweep import Sweep
 
 # Each of these is handed every sweep before it runs, and may wrap its methods to watch it.
 OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observers", default=())

@@ -9,7 +9,8 @@ from gradtape.ops.shapes import moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
-from gradtape.tape import Tape, seeds_for
+from gradtape.plan import seeds_for
+from gradtape.tape import Tape
 from gradtape.transforms import tape_jacobian
 from gradtape.why_none import Wiring
 

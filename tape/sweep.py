@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from gradtape.foreign_rules import run_foreign_rule
-from gradtape.gradients.registry import GradientRegistry, Rule
+from gradtape.gradients.registry import Rule
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Shape
@@ -15,15 +14,7 @@ from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.reductions import sum_to_shape
 from gradtape.ops.tensor import NO_ID, wrap
 from gradtape.ops.values import cast, zeros
-
-
-class Plan(NamedTuple):
-    """What one backward pass has to do."""
-
-    operations: list[ForwardOperation]  # those that depend on a source, in the order they ran
-    targets: list[int]
-    sources: list[list[int]]  # a variable has one id for each value that was read from it
-    registry: GradientRegistry
+from gradtape.plan import Plan
 
 
 class Sweep:

@@ -1,27 +1,23 @@
 """`Tape`: the list of ops that ran on watched tensors."""
 
-import weakref
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
-from typing import Any
-
-import numpy as np
 
 from gradtape.discarded import backward
-from gradtape.gradients.registry import OUTPUTS, GradientRegistry, positions_read, registry
-from gradtape.ops import buffers, nest
+from gradtape.gradients.registry import GradientRegistry, registry
+from gradtape.ops import nest
 from gradtape.ops.dispatch import SMALL, hand_to
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import Exit, Listener, Stack
 from gradtape.ops.op import OPS, Array, Attrs, Op
-from gradtape.ops.operation import NO_ATTRS, ForwardOperation, unsaved
-from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
-from gradtape.ops.values import matching
+from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
 from gradtape.ops.variable import Variable
-from gradtape.sweep import Plan
+from gradtape.plan import Plan, downstream, seeds_for
+from gradtape.saving import Copies, values_to_keep
+from gradtape.strays import Claim, refuse_strays
 
 LEAF = ForwardOperation("Watch", (), (), NO_ATTRS, (), ())  # the producer of a watched tensor
-_new_record = tuple.__new__  # a named tuple's own constructor takes twice as long
 
 
 class Tape(Listener):
@@ -47,8 +43,8 @@ class Tape(Listener):
         self.producers: dict[int, ForwardOperation] = {}  # for each tracked id, oldest first
         self.variables: dict[Variable, list[int]] = {}  # the ids of the values read from each
         self.cuts: dict[int, set[str]] = {}  # the ways in which a tracked value left the tape
-        self._strays: set[int] = set()  # results that another thread computed from ours
-        self._copies: Any = None
+        self._strays: dict[int, Claim] = {}  # results that another thread computed from ours
+        self._copies: Copies = {}
 
     def watch(self, tensor: Tensor) -> None:
         """Track a tensor or variable from now on."""
@@ -87,8 +83,16 @@ class Tape(Listener):
         attrs: Attrs = NO_ATTRS,
     ) -> None:
         """Store an op that ran, if `should_record(inputs)`. List inputs are flattened."""
-        inputs = nest.flatten(list(inputs))
-        self._record_many(op_name, inputs, outputs, dict(attrs))
+        inputs = [x._read() if isinstance(x, Tensor) else x for x in nest.flatten(list(inputs))]
+        if any(x is output for x in inputs for output in outputs):
+            raise ValueError(
+                f"record_operation got one tensor as both input and output of {op_name}. Pass a "
+                "new tensor as the output, such as gt.stop_gradient(t)."
+            )
+        if self.should_record(inputs):
+            for output in outputs:  # this record replaces any other, and takes its turn last
+                self.producers.pop(output.id, None)
+            self._record_many(op_name, inputs, outputs, dict(attrs))
 
     def _record_many(
         self, op_name: str, inputs: Sequence[Array], outputs: Sequence[Tensor], attrs: Attrs
@@ -100,7 +104,8 @@ class Tape(Listener):
         tracked = [output for output in outputs if is_trainable(output._value.dtype)]
         if not tracked:
             return self._note_cut(input_ids, f"{op_name}, which gives {outputs[0].dtype} values")
-        saved = self._saved(op_name, input_ids, map(unwrap, inputs), map(unwrap, outputs))
+        rule, values = self.registry.table().get(op_name), map(unwrap, inputs)
+        saved = values_to_keep(rule, uses, input_ids, values, map(unwrap, outputs), self._copies)
         output_ids = tuple([output.id for output in outputs])
         op = ForwardOperation(op_name, *saved, MappingProxyType(attrs), input_ids, output_ids)
         for tensor_id in input_ids:
@@ -108,7 +113,7 @@ class Tape(Listener):
                 uses[tensor_id] += 1
         for output in tracked:
             self.producers[output.id] = op
-            uses[output.id] = 0
+            uses.setdefault(output.id, 0)
             self._alive.add(output.id)
             output._tapes += (self,)
 
@@ -134,53 +139,21 @@ class Tape(Listener):
             return
         output_id, outputs = output.id, (output._value,)
         if not small or outputs[0].nbytes >= SMALL:
-            inputs, outputs = self._saved(op.name, input_ids, inputs, outputs)
+            rule = self.registry.table().get(op.name)
+            inputs, outputs = values_to_keep(rule, uses, input_ids, inputs, outputs, self._copies)
         attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
-        self.producers[output_id] = _new_record(
+        self.producers[output_id] = new_record(
             ForwardOperation, (op.name, inputs, outputs, attrs, input_ids, (output_id,), ())
         )
         uses[output_id] = 0
         self._alive.add(output_id)
         output._tapes += (self,)
 
-    def _saved(
-        self,
-        op_name: str,
-        input_ids: tuple[int, ...],
-        inputs: Iterable[Array],
-        outputs: Iterable[Array],
-    ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        """The inputs and outputs, less those that the op's rule will not read."""
-        rule = self.registry.table().get(op_name)
-        wanted = tuple(map(self._uses.__contains__, input_ids))
-        read = positions_read(rule, wanted) if rule else range(OUTPUTS, len(wanted))
-        kept = []
-        for position, value in enumerate(inputs):
-            if input_ids[position] == NO_ID and type(value) is not np.ndarray:
-                kept.append(value)  # a number
-            elif position not in read:
-                kept.append(unsaved(value.shape, value.dtype))
-            else:
-                kept.append(value if input_ids[position] else self._copy_of(value))
-        if OUTPUTS not in read:
-            outputs = [unsaved(value.shape, value.dtype) for value in outputs]
-        return tuple(kept), tuple(outputs)
-
-    def _copy_of(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """A private copy of the caller's array, shared among records while it stays the same."""
-        if array.nbytes < SMALL:
-            return array.copy()
-        if self._copies is None:
-            self._copies = weakref.WeakValueDictionary()
-        place = array.ctypes.data, array.shape, array.strides, array.dtype
-        copy = self._copies.get(place)
-        if copy is None or not buffers.same_contents(array, copy):
-            copy = self._copies[place] = buffers.copy_of(array)
-        return copy  # type: ignore[no-any-return]
-
     def delete_trace(self, tensor_id: int) -> None:
         """A tensor has died: free the records that nothing else leads back to."""
         if tensor_id not in self._alive:
+            if type(tensor_id) is not int:
+                raise TypeError(f"delete_trace got a {type(tensor_id).__name__}. Pass tensor.id.")
             return
         self._alive.discard(tensor_id)
         if self._uses.get(tensor_id) == 0:
@@ -217,32 +190,11 @@ class Tape(Listener):
     def plan(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Plan:
         """Choose the records that depend on the sources, and the inputs that need a gradient."""
         target_ids = [target.id for target in targets]
-        if self._strays and not self._downstream(self._strays)[1].isdisjoint(target_ids):
-            raise RuntimeError(
-                "gradient got a target that was partly computed in another thread or task, which "
-                "this tape does not record. Run that work with contextvars.copy_context().run, "
-                "give it a tape of its own, or wrap its result in gt.stop_gradient."
-            )
+        if self._strays:
+            refuse_strays(self._strays, self.producers, target_ids)
         source_ids = [self.ids_of(source) for source in sources]
-        operations, _ = self._downstream({each for ids in source_ids for each in ids})
+        operations, _ = downstream(self.producers, {each for ids in source_ids for each in ids})
         return Plan(operations, target_ids, source_ids, self.registry)
-
-    def _downstream(self, starts: set[int]) -> tuple[list[ForwardOperation], set[int]]:
-        """The records and the ids that depend on the given ids."""
-        operations: list[ForwardOperation] = []
-        reached: set[int] = set()
-        is_reached, last_outputs = reached.__contains__, None
-        # In order, so a watch that came late does not reach back to earlier records.
-        for tensor_id, op in self.producers.copy().items():
-            needs = tuple(map(is_reached, op.input_ids))
-            if True in needs:
-                reached.add(tensor_id)
-                if op.output_ids is not last_outputs:  # an op appears once for each output
-                    operations.append(_new_record(ForwardOperation, (*op[:-1], needs)))
-                    last_outputs = op.output_ids
-            elif tensor_id in starts:
-                reached.add(tensor_id)
-        return operations, reached
 
     def compute_gradient(
         self,
@@ -290,31 +242,25 @@ class Tape(Listener):
     ) -> None:
         if not self.active or (name in OPS and not OPS[name].differentiable):
             return
-        for x in inputs:
-            if isinstance(x, Variable):
-                ours = alone and self._would_watch(x)
-            else:
-                ours = isinstance(x, Tensor) and x.id in (self._uses if alone else self._alive)
-            if ours and not outputs and x.id in self._alive:
-                raise escape_error(name, "a tape in another thread or task")
-            # Using a shared value elsewhere is fine, until the result comes back to a target.
-            for output in outputs if ours else ():
+        claims = [self._claim_on(x) for x in inputs if isinstance(x, Tensor)]
+        claim = max(claims, default=Claim.NONE)
+        if not outputs and claim >= (Claim.WATCHED if alone else Claim.COMPUTED):
+            raise escape_error(name, "a tape in another thread or task")
+        # Using a shared value elsewhere is fine, until the result comes back to a target.
+        if claim >= (Claim.SHARED if alone else Claim.COMPUTED):
+            for output in outputs:
                 if is_trainable(output.dtype) and output.id not in self._uses:
-                    self._strays.add(output.id)
+                    self._strays[output.id] = claim
                     self._add_leaf(output.id)
 
-
-def seeds_for(targets: Sequence[Tensor], given: Sequence[Array] | None) -> list[Tensor]:
-    """The gradient that each target starts with: ones, unless the caller gave one."""
-    if given and len(given) != len(targets):
-        raise ValueError(
-            f"output_gradients has {len(given)} entries for {len(targets)} targets. Give one each."
-        )
-    seeds = []
-    for target, seed in zip(targets, given or [None] * len(targets), strict=True):
-        if seed is None:
-            one = target.dtype.type(1)
-            seeds.append(wrap(np.broadcast_to(one, target.shape) if target.ndim else one))
-        else:
-            seeds.append(matching(seed, target, "output_gradients", "target"))
-    return seeds
+    def _claim_on(self, tensor: Tensor) -> Claim:
+        if isinstance(tensor, Variable):
+            return Claim.SHARED if self._would_watch(tensor) else Claim.NONE
+        if tensor.id in self._alive:
+            return Claim.COMPUTED
+        if tensor.id not in self._uses:
+            return Claim.NONE
+        if tensor.id in self._strays:
+            return self._strays[tensor.id]
+        is_snapshot = any(tensor.id in ids for ids in list(self.variables.values()))
+        return Claim.SHARED if is_snapshot else Claim.WATCHED

@@ -17,7 +17,8 @@ from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.shapes import broadcast
 from gradtape.ops.tensor import Tensor, is_trainable, unwrap, wrap
 from gradtape.ops.values import as_tensor, cast, operand, zeros
-from gradtape.sweep import Plan, Sweep, as_tensors, conform
+from gradtape.plan import Plan
+from gradtape.sweep import Sweep, as_tensors, conform
 from gradtape.tape import Tape
 
 

@@ -12,7 +12,7 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.shapes import concatenate, moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import as_tensor, cast, zeros
-from gradtape.sweep import Plan
+from gradtape.plan import Plan
 from gradtape.tape import Tape
 from gradtape.transforms.tangents import push_forward
 from gradtape.transforms.vmap import Batcher

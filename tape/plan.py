@@ -1,0 +1,58 @@
+"""What a backward pass starts from: the records that matter, and a seed for each target."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradtape.gradients.registry import GradientRegistry
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation, new_record
+from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.values import matching
+
+
+class Plan(NamedTuple):
+    """What one backward pass has to do."""
+
+    operations: list[ForwardOperation]  # those that depend on a source, in the order they ran
+    targets: list[int]
+    sources: list[list[int]]  # a variable has one id for each value that was read from it
+    registry: GradientRegistry
+
+
+def downstream(
+    producers: dict[int, ForwardOperation], starts: Collection[int]
+) -> tuple[list[ForwardOperation], set[int]]:
+    """The records and the ids that depend on the given ids. The records say which inputs do."""
+    operations: list[ForwardOperation] = []
+    reached: set[int] = set()
+    is_reached, last_outputs = reached.__contains__, None
+    # In order, so a watch that came late does not reach back to earlier records. A copy, because
+    # a tensor may die meanwhile.
+    for tensor_id, op in producers.copy().items():
+        needs = tuple(map(is_reached, op.input_ids))
+        if True in needs:
+            reached.add(tensor_id)
+            if op.output_ids is not last_outputs:  # an op appears once for each output
+                operations.append(new_record(ForwardOperation, (*op[:-1], needs)))
+                last_outputs = op.output_ids
+        elif tensor_id in starts:
+            reached.add(tensor_id)
+    return operations, reached
+
+
+def seeds_for(targets: Sequence[Tensor], given: Sequence[Array] | None) -> list[Tensor]:
+    """The gradient that each target starts with: ones, unless the caller gave one."""
+    if given and len(given) != len(targets):
+        raise ValueError(
+            f"output_gradients has {len(given)} entries for {len(targets)} targets. Give one each."
+        )
+    seeds = []
+    for target, seed in zip(targets, given or [None] * len(targets), strict=True):
+        if seed is None:
+            one = target.dtype.type(1)
+            seeds.append(wrap(np.broadcast_to(one, target.shape) if target.ndim else one))
+        else:
+            seeds.append(matching(seed, target, "output_gradients", "target"))
+    return seeds
