@@ -56,7 +56,10 @@ __all__ = [
 
 # Loaded on first use, to keep `import gradtape` quick.
 _SUBMODULES = {"gradcheck", "nn", "optim", "random", "special"}
-_LATER: dict[str, str] = {}  # name: the module that has it
+_LATER: dict[str, str] = {
+    "load": "checkpoints",
+    "save": "checkpoints",
+}  # name: the module that has it
 
 
 def __getattr__(name: str) -> Any:

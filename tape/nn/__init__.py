@@ -2,6 +2,7 @@
 
 from gradtape.nn.functions import (
     attention,
+    dropout,
     gelu,
     layer_norm,
     leaky_relu,
@@ -11,10 +12,38 @@ from gradtape.nn.functions import (
     softplus,
 )
 from gradtape.nn.images import avg_pool2d, conv1d, conv2d, conv2d_transpose, max_pool2d
+from gradtape.nn.initializers import glorot_uniform, he_normal, orthogonal, small_normal
+from gradtape.nn.layers import (
+    BatchNorm,
+    Conv2D,
+    Conv2DTranspose,
+    Dense,
+    Dropout,
+    Embedding,
+    Flatten,
+    LayerNorm,
+    MultiHeadAttention,
+    Sequential,
+)
 from gradtape.nn.losses import binary_cross_entropy, cross_entropy, huber, mean_squared_error
+from gradtape.nn.module import Module
+from gradtape.nn.recurrent import GRU, LSTM
 from gradtape.ops.softmax import log_softmax, relu, sigmoid, softmax
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "BatchNorm",
+    "Conv2D",
+    "Conv2DTranspose",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "LayerNorm",
+    "Module",
+    "MultiHeadAttention",
+    "Sequential",
     "attention",
     "avg_pool2d",
     "binary_cross_entropy",
@@ -22,7 +51,10 @@ __all__ = [
     "conv2d",
     "conv2d_transpose",
     "cross_entropy",
+    "dropout",
     "gelu",
+    "glorot_uniform",
+    "he_normal",
     "huber",
     "layer_norm",
     "leaky_relu",
@@ -31,9 +63,11 @@ __all__ = [
     "max_pool2d",
     "mean_squared_error",
     "one_hot",
+    "orthogonal",
     "relu",
     "sigmoid",
     "silu",
+    "small_normal",
     "softmax",
     "softplus",
 ]

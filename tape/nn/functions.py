@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from gradtape import random
 from gradtape.ops.elementwise import equal, multiply, where
 from gradtape.ops.matmul import product
 from gradtape.ops.networks import approximate_gelu, in_range, log_sigmoid_op, standardize
 from gradtape.ops.op import Array
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.softmax import real_floats, sigmoid, softmax
-from gradtape.ops.values import cast, operand
+from gradtape.ops.values import as_tensor, cast, operand
 
 
 def gelu(x: Array) -> Array:
@@ -57,6 +58,21 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
+def checked_rate(rate: float, call: str) -> float:
+    """A rate of dropout, which must be a probability."""
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{call} got the rate {rate}. Give a probability, from 0 to 1.")
+    return float(rate)
+
+
+def dropout(x: Array, rate: float, training: bool = True) -> Array:
+    """Zero each element with probability `rate`, and scale the others to keep the mean."""
+    x, keep = real_floats(x, "dropout"), 1 - checked_rate(rate, "dropout")
+    if not training or keep == 1:
+        return as_tensor(x)
+    return where(random.bernoulli(keep, x.shape), multiply(x, 1 / keep if keep else 0), 0)
+
+
 def checked_indices(indices: Array, count: int, call: str) -> Array:
     """Integers that are known to lie in `range(count)`, so that none counts from the end."""
     indices = operand(indices)
@@ -81,6 +97,7 @@ def attention(
     *,
     bias: Array = None,
     scale: float | None = None,
+    dropout_rate: float = 0.0,
 ) -> Array:
     """`softmax(scale * q @ k.mT + bias) @ v`, for inputs of shape (..., length, size).
 
@@ -109,7 +126,7 @@ def attention(
         queries, keys = scores.shape[-2:]
         scores = where(np.tri(queries, keys, keys - queries, dtype=bool), scores, -np.inf)
     weights = softmax(scores)
-    return product(weights, v)
+    return product(dropout(weights, dropout_rate) if dropout_rate else weights, v)
 
 
 def _fitting(x: Array, scores: Array, name: str) -> Array:

@@ -1,0 +1,214 @@
+"""Saving and resuming a training run, in one `.npz` file with no pickle.
+
+Each entry's name is a keyword of `save`, followed by a path: `model.layers.0.kernel`,
+`optimizer.step`, `optimizer.slots.model.layers.0.kernel.mean`.
+"""
+
+import copy
+import json
+import os
+import shutil
+import uuid
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradtape import random
+from gradtape.nn.module import Module, find, is_module, matched
+from gradtape.ops import nest
+from gradtape.ops.variable import Variable
+from gradtape.optim.optimizers import Optimizer
+
+VERSION = 1
+_VERSION_ENTRY = "gradtape-format"
+
+Entries: TypeAlias = dict[str, Any]
+
+
+class _Run:
+    """Everything that was passed to `save` or `load`, by name."""
+
+    def __init__(self, things: dict[str, Any], call: str) -> None:
+        self.skipped = {name for name, thing in things.items() if thing is None}
+        # Sorted, so that a shared variable's name does not depend on the order of the keywords.
+        things = {name: things[name] for name in sorted(things.keys() - self.skipped)}
+        if "random" in things or not things:
+            raise TypeError(
+                f"{call} got the keywords {list(things)}. Name what the checkpoint holds, as in "
+                f'{call}(path, model=model); the name "random" is taken by gt.random\'s state.'
+            )
+        for path, leaf in zip(*_leaves(things), strict=True):
+            if not isinstance(leaf, Module | Optimizer | Variable | np.random.Generator):
+                raise TypeError(
+                    f"{call} got a {type(leaf).__name__} as {path}. Give modules, optimisers, "
+                    "NumPy generators and variables; keep a number or array in a gt.Variable."
+                )
+        self.variables: dict[str, Variable] = find(Variable, things)
+        self.optimizers: dict[str, Optimizer] = find(Optimizer, things)
+        self.generators: dict[str, np.random.Generator] = find(np.random.Generator, things)
+        for name, optimizer in self.optimizers.items():
+            self.variables[f"{name}.step"] = optimizer.step
+            rate = optimizer.learning_rate
+            if isinstance(rate, Variable) and rate not in set(self.variables.values()):
+                self.variables[f"{name}.learning_rate"] = rate
+
+
+def _leaves(things: dict[str, Any]) -> tuple[list[str], list[Any]]:
+    paths = [path for name, x in things.items() for path in nest.paths(x, name, is_module)]
+    return paths, nest.flatten(list(things.values()), is_module)
+
+
+def _has_plain_rate(optimizer: Optimizer) -> bool:
+    return not (callable(optimizer.learning_rate) or isinstance(optimizer.learning_rate, Variable))
+
+
+def save(path: str | os.PathLike[str], /, **things: Any) -> None:
+    """Write modules, optimisers, variables and NumPy generators, or nests of them, to a file.
+
+    The state of `gt.random` goes in too. If writing fails or is killed, the old file stays whole.
+    """
+    run = _Run(things, "gt.save")
+    entries: Entries = {_VERSION_ENTRY: VERSION, **run.variables}
+    if "random" not in run.skipped:
+        entries["random"] = random.get_state()
+    for name, generator in run.generators.items():
+        entries[name] = json.dumps(generator.bit_generator.state, default=np.ndarray.tolist)
+    names = {variable: name for name, variable in run.variables.items()}
+    for name, optimizer in run.optimizers.items():
+        entries[f"{name}.kind"] = type(optimizer).__name__
+        if _has_plain_rate(optimizer):  # users lower it by hand
+            entries[f"{name}.learning_rate"] = optimizer.learning_rate
+        for variable, slots in optimizer.slots.items():
+            if variable not in names:
+                raise ValueError(
+                    f"gt.save got {name}, which trains a variable that was not passed (name "
+                    f"{variable.name!r}, shape {variable.shape}). Pass it or its module too."
+                )
+            entries |= {f"{name}.slots.{names[variable]}.{key}": slots[key] for key in slots}
+    _write(Path(path).resolve(), entries)
+
+
+def _write(path: Path, entries: Entries) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.unfinished")
+    try:
+        with draft.open("xb") as file:
+            if path.is_file():
+                shutil.copymode(path, draft)
+            # Not np.savez, for which some names, such as "file", are its own parameters.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, value in entries.items():
+                    array = value.numpy() if isinstance(value, Variable) else np.asarray(value)
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read(path: str | os.PathLike[str], skipped: set[str]) -> Entries:
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                names = [name for name in archive if name.partition(".")[0] not in skipped]
+                entries = {name: np.asarray(archive[name]) for name in names}
+        except MemoryError:
+            raise
+        except Exception as error:  # damage shows as any of a dozen errors
+            raise ValueError(
+                f"gt.load could not read {path}: it is truncated, damaged or no checkpoint "
+                f"({error}). Nothing was changed; try an earlier checkpoint."
+            ) from error
+    if _VERSION_ENTRY not in entries:
+        raise ValueError(
+            f"gt.load got {path}, which gt.save did not write. For a plain file of arrays, use "
+            "model.load_state(np.load(path))."
+        )
+    if (version := entries.pop(_VERSION_ENTRY).tolist()) != VERSION:
+        raise ValueError(
+            f"gt.load got {path} in format {version}, but reads format {VERSION}. Upgrade gradtape."
+        )
+    return entries
+
+
+def load(path: str | os.PathLike[str], /, **things: Any) -> None:
+    """Restore, in place, what `save` wrote under the same keywords. On any error, nothing changes.
+
+    To leave a part of the file out, pass None for it: `optimizer=None`, or `random=None` to keep
+    the state of `gt.random`.
+    """
+    run = _Run(things, "gt.load")
+    entries = _read(path, run.skipped)
+    call = f"gt.load, reading {path},"
+    if unasked := sorted({name.partition(".")[0] for name in entries} - {"random", *things}):
+        raise ValueError(
+            f"{call} found {', '.join(unasked)}, which the call does not name. Pass each, or leave "
+            f"it out with {unasked[0]}=None."
+        )
+
+    # For each entry, an example of its shape and dtype, and the function that takes its value.
+    wanted: Entries = {}
+    setters: dict[str, Callable[[Any], Any]] = {}
+    if "random" in entries:  # first, as the only setter that may yet refuse its value
+        wanted["random"], setters["random"] = random.get_state(), random.set_state
+    for name, variable in run.variables.items():
+        wanted[name], setters[name] = variable, variable.assign
+    for name, optimizer in run.optimizers.items():
+        for entry, like, setter in _optimizer_entries(name, optimizer, run, entries, call):
+            wanted[entry], setters[entry] = like, setter
+    states = {
+        each: _generator_state(name, each, entries, call) for name, each in run.generators.items()
+    }
+    values = matched(entries, wanted, call)
+
+    entries.clear()  # so that each array is freed as soon as it is copied
+    for name, setter in setters.items():
+        setter(values.pop(name))
+    for generator, state in states.items():
+        generator.bit_generator.state = state
+
+
+def _optimizer_entries(
+    name: str, optimizer: Optimizer, run: _Run, entries: Entries, call: str
+) -> list[tuple[str, Any, Callable[[Any], Any]]]:
+    kind = type(optimizer).__name__
+    if (saved := str(entries.pop(f"{name}.kind", "no optimiser"))) != kind:
+        raise ValueError(f"{call} found {saved} as {name}, but got {kind}. Pass the same kind.")
+
+    def set_rate(value: Any) -> None:
+        optimizer.learning_rate = value.item()
+
+    def set_slot(variable: Variable, slot: str, value: Any) -> None:
+        optimizer.slots_of(variable)[slot].assign(value)
+
+    found: list[tuple[str, Any, Callable[[Any], Any]]] = []
+    if _has_plain_rate(optimizer):
+        found.append((f"{name}.learning_rate", np.float64(0), set_rate))
+    for path, variable in run.variables.items():
+        first = optimizer.first_slots(variable)
+        names = {slot: f"{name}.slots.{path}.{slot}" for slot in first}
+        if entries.keys().isdisjoint(names.values()):
+            if variable not in optimizer.slots:
+                continue
+            # The file is from before this variable's first update, so its slots start afresh.
+            entries |= {names[slot]: first[slot] for slot in first}
+        found += [(names[slot], first[slot], partial(set_slot, variable, slot)) for slot in first]
+    return found
+
+
+def _generator_state(name: str, generator: np.random.Generator, entries: Entries, call: str) -> Any:
+    trial = copy.deepcopy(generator.bit_generator)
+    try:
+        trial.state = json.loads(str(entries.pop(name)))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{call} found no state of a {type(trial).__name__} generator as {name}. Pass the same "
+            "kind of generator as was saved."
+        ) from error
+    return trial.state
