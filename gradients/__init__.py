@@ -2,6 +2,7 @@
 
 from gradtape.gradients import (
     convolution,
+    cumulative,
     elementwise,
     indexing,
     matmul,
@@ -10,10 +11,12 @@ from gradtape.gradients import (
     reductions,
     shapes,
     softmax,
+    statistics,
 )
 
 __all__ = [
     "convolution",
+    "cumulative",
     "elementwise",
     "indexing",
     "matmul",
@@ -22,4 +25,5 @@ __all__ = [
     "reductions",
     "shapes",
     "softmax",
+    "statistics",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched, batch_size, with_rank
@@ -200,6 +201,19 @@ def take_index(x: Array, index: Any) -> Array:
     if type(index) is int:
         return _get(x, index=(index,))
     return get_item(x, *parse(index, x.shape))
+
+
+def along(x: Array, axis: int, entry: Any) -> Array:
+    """Index one axis, which is counted from the front, and keep the others whole."""
+    return take_index(x, (slice(None),) * axis + (entry,))
+
+
+def flat_or_axis(x: Array, axis: int | None) -> tuple[Array, int]:
+    """An operand and a non-negative axis, for functions that flatten when `axis` is None."""
+    x = operand(x)
+    if x.ndim == 0 or (axis is None and x.ndim > 1):
+        x = x.reshape(x.size)
+    return x, normalize_axis_index(axis or 0, x.ndim)
 
 
 _GENERALITY = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}

@@ -1,0 +1,241 @@
+"""Spreads, weighted averages and covariances."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from gradtape.ops import buffers
+from gradtape.ops.batching import along_axis
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.joining import at_least
+from gradtape.ops.networks import sum_of_squares
+from gradtape.ops.norms import vector_norm
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.overrides import implements, refuse
+from gradtape.ops.reductions import as_axes, masked, sum_kernel
+from gradtape.ops.shapes import broadcast_to, concatenate
+from gradtape.ops.values import cast, operand, stop_gradient
+
+
+def _center(x: Array, axis: Shape) -> Array:
+    count = math.prod([x.shape[i] for i in axis]) or 1
+    result = np.subtract(x, sum_kernel(x, axis, True) / count, out=buffers.empty(x.shape, x.dtype))
+    # A second pass takes out the rounding of the mean, so a constant leaves exact zeros.
+    result -= sum_kernel(result, axis, True) / count
+    return result
+
+
+centered = primitive(
+    "Center", _center, kind="linear", arity=1, batch=along_axis, shape=lambda shape, axis: shape
+)
+
+
+def _spread(
+    a: Array,
+    axis: Any,
+    dtype: Any,
+    ddof: float,
+    keepdims: bool,
+    mask: Array,
+    mean: Array,
+    correction: float | None,
+    root: bool,
+) -> Array:
+    if correction is not None and ddof != 0:
+        raise ValueError(
+            "var or std got both ddof= and correction=, which mean the same. Give one."
+        )
+    a, keepdims = operand(a), bool(keepdims)
+    axes = as_axes(axis, a.ndim)
+    dtype = np.result_type(a.dtype, 1.0) if dtype is None else np.dtype(dtype)
+    working = np.result_type(a.dtype, dtype, 1.0, np.float32)  # float16 squares overflow at 256
+    a = a if a.dtype == working else cast(a, working)
+
+    count: Array = math.prod([a.shape[i] for i in axes])
+    if mask is not True:
+        count = np.sum(broadcast_to(mask, a.shape), axes, keepdims=keepdims)
+    if mean is not None:
+        deviations = masked(a - mean, mask, 0)
+    elif mask is True:
+        deviations = centered(a, axis=axes)
+    else:
+        deviations = masked(a - stop_gradient(np.mean(a, axes, keepdims=True, where=mask)), mask, 0)
+        deviations = masked(
+            deviations - np.mean(deviations, axes, keepdims=True, where=mask), mask, 0
+        )
+
+    freedom = np.maximum(count - (ddof if correction is None else correction), 0)
+    if root:  # the norm stays in range where squares would not, and has the slope 0 at 0
+        result = vector_norm(deviations, axis=axes, keepdims=keepdims) / np.sqrt(freedom)
+    else:
+        squares = sum_of_squares(deviations.real, axis=axes, keepdims=keepdims)
+        if working.kind == "c":
+            squares = squares + sum_of_squares(deviations.imag, axis=axes, keepdims=keepdims)
+        result = squares / freedom
+    return cast(result, np.empty(0, dtype).real.dtype)
+
+
+def _spread_function(numpy_function: Any, root: bool, doc: str) -> Any:
+    def spread(
+        a: Array,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        where: Array = True,
+        mean: Array = None,
+        correction: float | None = None,
+    ) -> Array:
+        refuse(out=out)
+        if numpy_function in (np.nanvar, np.nanstd):
+            where = ~np.isnan(operand(a)) & where
+        return _spread(a, axis, dtype, ddof, keepdims, where, mean, correction, root)
+
+    spread.__name__ = spread.__qualname__ = numpy_function.__name__
+    spread.__doc__ = doc
+    return implements(numpy_function)(spread)
+
+
+var = _spread_function(np.var, False, "The variance over the given axes.")
+std = _spread_function(np.std, True, "The standard deviation. That of a constant has gradient 0.")
+nanvar = _spread_function(np.nanvar, False, "The variance of the values that are not NaN.")
+nanstd = _spread_function(np.nanstd, True, "The standard deviation of the values that are not NaN.")
+
+
+@implements(np.ptp)
+def ptp(a: Array, axis: Any = None, out: None = None, keepdims: bool = False) -> Array:
+    """The distance from the smallest value to the largest."""
+    refuse(out=out)
+    a = operand(a)
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+
+
+def spread_weights(weights: Array, a: Array, axis: Any) -> Array:
+    """Weights for all of `a`, or for just these axes of it, stretched to the shape of `a`."""
+    weights = operand(weights)
+    if weights.shape == a.shape:
+        return weights
+    if axis is None:
+        raise TypeError(f"Weights of shape {weights.shape} for values of {a.shape} need an axis=.")
+    axes = normalize_axis_tuple(axis, a.ndim)
+    if weights.shape != tuple([a.shape[i] for i in axes]):
+        raise ValueError(
+            f"Weights of shape {weights.shape} do not fit the axes {axes} of values of shape "
+            f"{a.shape}. Give one weight for each position along those axes."
+        )
+    return broadcast_to(np.moveaxis(at_least(weights, a.ndim), range(-len(axes), 0), axes), a.shape)
+
+
+def _nonzero_total(total: Array) -> Array:
+    if np.any(total == 0):
+        raise ZeroDivisionError("An average got weights that sum to zero, so it has no value.")
+    return total
+
+
+_checked_total = primitive("CheckTotal", _nonzero_total, kind="elementwise", arity=1)
+
+
+@implements(np.average)
+def average(
+    a: Array,
+    axis: Any = None,
+    weights: Array = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    """The weighted mean, and if `returned` also the sum of the weights."""
+    a = operand(a)
+    if weights is None:
+        result = np.mean(a, axis, keepdims=keepdims)
+        total = np.full(result.shape, a.size / (result.size or 1), result.dtype)
+        return (result, total) if returned else result
+    weights = spread_weights(weights, a, axis)
+    dtype = np.result_type(np.result_type(a.dtype, 1.0), weights.dtype)
+    weights = cast(weights, np.result_type(dtype, np.float32))  # float16 totals overflow
+    total = _checked_total(np.sum(weights, axis, keepdims=keepdims))
+    result = cast(np.sum(a * weights, axis, keepdims=keepdims) / total, dtype)
+    return (result, cast(total, dtype)) if returned else result
+
+
+def _valid_weights(weights: Array, whole: bool) -> Array:
+    if np.any(weights < 0):
+        raise ValueError("Weights may not be negative, and some are.")
+    if whole and np.any(weights % 1):
+        raise TypeError("cov got fweights that are not whole numbers. Pass those as aweights.")
+    return weights
+
+
+checked_weights = primitive("CheckWeights", _valid_weights, kind="elementwise", arity=1)
+
+
+def _observations(m: Array, y: Array, rowvar: bool, dtype: Any) -> Array:
+    """One matrix with a row for each variable."""
+    parts = [operand(x) for x in (m, y) if x is not None]
+    if any(x.ndim > 2 for x in parts):
+        raise ValueError(
+            f"cov got the shapes {[x.shape for x in parts]}. Pass vectors or matrices."
+        )
+    dtype = np.result_type(*[x.dtype for x in parts], np.float64) if dtype is None else dtype
+    # As in NumPy, a `y` with one row is one variable whatever `rowvar` says.
+    turned = [parts[0].ndim == 2, parts[-1].ndim == 2 and len(parts[-1]) != 1]
+    rows = [
+        x.T if turn and not rowvar else at_least(x, 2)
+        for x, turn in zip(parts, turned, strict=False)
+    ]
+    return cast(rows[0], dtype) if y is None else concatenate(rows, dtype=dtype)
+
+
+@implements(np.cov)
+def cov(
+    m: Array,
+    y: Array = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: Array = None,
+    aweights: Array = None,
+    *,
+    dtype: Any = None,
+) -> Array:
+    """The covariance matrix of some variables, which by default are rows."""
+    if ddof is not None and ddof != int(ddof):
+        raise ValueError(f"cov got ddof={ddof}. Give a whole number.")
+    x = _observations(m, y, rowvar, dtype)
+    ddof, count = int(not bias) if ddof is None else ddof, x.shape[1]
+    if fweights is None and aweights is None:
+        deviations = weighted = centered(x, axis=(1,))
+        freedom = count - ddof
+    else:
+        frequency, importance = (
+            np.ones(count) if w is None else checked_weights(cast(w, float), whole=w is fweights)
+            for w in (fweights, aweights)
+        )
+        if not frequency.shape == importance.shape == (count,):
+            raise RuntimeError(f"cov got {count} observations. Give it one weight for each.")
+        weights = frequency * importance
+        mean, total = average(x, 1, weights, returned=True, keepdims=True)
+        deviations, total = x - mean, np.real(total[0, 0])
+        weighted, freedom = (
+            deviations * weights,
+            total - ddof * np.sum(weights * importance) / total,
+        )
+    products = deviations @ (np.conj(weighted) if x.dtype.kind == "c" else weighted).T
+    result = products / np.maximum(freedom, 0)
+    return np.squeeze(cast(result, products.dtype))
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Array, y: Array = None, rowvar: bool = True, *, dtype: Any = None) -> Array:
+    """The correlation matrix of some variables, which by default are rows."""
+    deviations = centered(_observations(x, y, rowvar, dtype), axis=(1,))
+    units = deviations / vector_norm(deviations, axis=1, keepdims=True)
+    if units.dtype.kind == "c":
+        return np.squeeze(units @ np.conj(units).T)
+    result = units @ units.T
+    # Rounding may pass ±1. Mend the value alone: clipping would also cut off second derivatives.
+    return np.squeeze(result + stop_gradient(np.clip(result, -1, 1) - result))
