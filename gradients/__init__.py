@@ -10,9 +10,12 @@ from gradtape.gradients import (
     norms,
     reductions,
     shapes,
+    slopes,
     softmax,
     statistics,
+    ufuncs,
 )
+from gradtape.ops.overrides import RULES_FOR_LIBRARY
 
 __all__ = [
     "convolution",
@@ -24,6 +27,11 @@ __all__ = [
     "norms",
     "reductions",
     "shapes",
+    "slopes",
     "softmax",
     "statistics",
+    "ufuncs",
 ]
+
+# SciPy's ufuncs work on tensors too, yet SciPy is imported only by those who use it.
+RULES_FOR_LIBRARY["scipy.special"] = "gradtape.gradients.special"

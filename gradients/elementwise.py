@@ -4,6 +4,8 @@ A rule that selects routes its upstream with `select` and never multiplies it by
 how the sweep can tell an element that was discarded from one that was multiplied by zero.
 """
 
+import math
+
 import numpy as np
 
 from gradtape.gradients.registry import builtin_rule
@@ -11,6 +13,7 @@ from gradtape.gradients.table import derivative, flat
 from gradtape.ops.elementwise import sech_squared, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.slopes import power_term
 
 # The sweep sums over broadcast axes and restores dtypes, so no formula has to.
 derivative("Identity", lambda grad: grad)
@@ -30,11 +33,18 @@ derivative("Log", lambda grad, x: grad / x)
 derivative("Log1p", lambda grad, x: grad / (1 + x))
 derivative("Sin", lambda grad, x: grad * np.cos(x))
 derivative("Cos", lambda grad, x: -grad * np.sin(x))
-derivative("Tan", lambda grad, out: grad * (1 + out * out))
 derivative("Sinh", lambda grad, x: grad * np.cosh(x))
 derivative("Cosh", lambda grad, x: grad * np.sinh(x))
 derivative("Tanh", lambda grad, x: grad * sech_squared(x))
 derivative("SechSquared", lambda grad, x, out: grad * -2 * out * np.tanh(x))
+
+
+def _tan_formula(grad: Array, x: Array, out: Array) -> Array:
+    # Far from the real axis tan levels off at ±i, as tanh does at ±1.
+    return grad * (sech_squared(x * 1j) if out.dtype.kind == "c" else 1 + out * out)
+
+
+derivative("Tan", _tan_formula)
 
 for _step_function in ("Floor", "Ceil", "Rint", "Trunc", "Round", "ZerosLike"):
     derivative(_step_function, flat, discards=True)
@@ -45,14 +55,13 @@ def _power_by_base(grad: Array, x: Array, y: Array) -> Array:
     if isinstance(y, int | float):
         return grad * y * x ** (y - 1) if y else grad * 0
     exponent = y if np.dtype(getattr(y, "dtype", complex)).kind in "fc" else y.astype(grad.dtype)
-    # x**0 is constant, but the usual formula gives 0 * inf for it at x = 0.
-    return grad * exponent * select((x == 0) & (y == 0), 1, x) ** (exponent - 1)
+    return grad * power_term(exponent, x, exponent - 1, logs=0)
 
 
 def _power_by_exponent(grad: Array, x: Array, y: Array, out: Array) -> Array:
-    base = x + np.zeros((), out.dtype)  # so that the logarithm has the precision of the result
-    # 0**y is constant for y >= 0, but the usual formula gives 0 * -inf.
-    return grad * out * np.log(select((base == 0) & (np.real(y) >= 0), 1, base))
+    if isinstance(x, int | float) and x > 0:
+        return grad * math.log(x) * out
+    return grad * power_term((x != 0) | (y != 0), x, y, logs=1)  # at 0**0 it is taken to be 0
 
 
 derivative("Power", _power_by_base, _power_by_exponent)

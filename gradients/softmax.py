@@ -6,10 +6,10 @@ from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import derivative
 from gradtape.ops.elementwise import sech_squared, select
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import summed
-from gradtape.ops.softmax import softmax_op
+from gradtape.ops.softmax import softmax_op, through_log_softmax, through_softmax
 
 derivative("Relu", lambda grad, out: select(out != 0, grad, 0), discards=True)
 # Equal to out * (1 - out), which has no correct digits once out rounds to 1.
@@ -24,13 +24,42 @@ def logsumexp_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
 
 @builtin_rule("Softmax", saves="outputs", discards=False)
 def softmax_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    (weights,) = op.outputs
-    return (weights * (grad - summed(grad * weights, axis=op.attrs["axis"], keepdims=True)),)
+    # weights * (grad - sum(grad * weights))
+    return (through_softmax(grad, op.outputs[0], axis=op.attrs["axis"]),)
 
 
 @builtin_rule("LogSoftmax", saves="outputs", discards=False)
 def log_softmax_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    return (grad - np.exp(op.outputs[0]) * summed(grad, axis=op.attrs["axis"], keepdims=True),)
+    # grad - weights * sum(grad)
+    return (through_log_softmax(grad, op.outputs[0], axis=op.attrs["axis"]),)
+
+
+def _centred(x: Array, weights: Array, axis: Shape) -> Array:
+    """`x` less its weighted mean. A second pass keeps the digits where one weight is nearly 1."""
+    x = x - summed(x * weights, axis=axis, keepdims=True)
+    return x - summed(x * weights, axis=axis, keepdims=True)
+
+
+# In these two the gradient of the weights is off by a constant in each row. Weights that always
+# sum to 1 cannot feel it, and leaving it out saves another cancellation.
+
+
+@builtin_rule("SoftmaxGradient", saves="inputs", discards=False)
+def softmax_second_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
+    (first, weights), axis = op.inputs, op.attrs["axis"]
+    by_first = through_softmax(grad, weights, axis=axis) if op.needs[0] else None
+    if not op.needs[1]:
+        return by_first, None
+    return by_first, _centred(grad, weights, axis) * _centred(first, weights, axis)
+
+
+@builtin_rule("LogSoftmaxGradient", saves="inputs", discards=False)
+def log_softmax_second_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
+    first, weights, axis = op.inputs[0], np.exp(op.inputs[1]), op.attrs["axis"]
+    centred = _centred(grad, weights, axis)
+    if not op.needs[1]:
+        return centred, None
+    return centred, -centred * weights * summed(first, axis=axis, keepdims=True)
 
 
 @builtin_rule("CrossEntropy", saves="inputs", discards=False)

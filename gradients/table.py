@@ -17,10 +17,12 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
     """Register an elementwise op's rule from one formula for each input: `grad` times its slope.
 
     A formula's other parameters name what it reads: the inputs `x`, `y`, `z` and the result
-    `out`. Tapes save only those. None stands for an input that has no derivative. Formulas
-    are those of real calculus; for complex numbers the conjugate is taken here.
+    `out`. Tapes save only those. Keyword-only parameters take the op's attrs. None stands for an
+    input that has no derivative. Formulas are those of real calculus; for complex numbers the
+    conjugate is taken here.
     """
     reads = [_reads(formula) for formula in formulas]
+    takes_attrs = any(formula and formula.__code__.co_kwonlyargcount for formula in formulas)
 
     def backward(op: ForwardOperation, grad: Array) -> list[Array]:
         values = op.inputs + op.outputs
@@ -34,8 +36,10 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
                     f"{op_name} has no derivative for its input {len(gradients)}. Pass a constant "
                     "there, or wrap it in gt.stop_gradient."
                 )
-            elif is_complex:
-                gradients.append(np.conj(formula(np.conj(grad), *[values[i] for i in positions])))
+            elif is_complex or takes_attrs:
+                attrs = op.attrs if takes_attrs else {}
+                gradient = formula(conj(grad), *[values[i] for i in positions], **attrs)
+                gradients.append(conj(gradient))
             else:
                 gradients.append(formula(grad, *map(values.__getitem__, positions)))
         return gradients

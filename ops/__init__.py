@@ -18,6 +18,7 @@ from gradtape.ops import (
     sorting,
     statistics,
     updates,
+    ufuncs,
 )
 
 __all__ = [
@@ -38,4 +39,5 @@ __all__ = [
     "sorting",
     "statistics",
     "updates",
+    "ufuncs",
 ]

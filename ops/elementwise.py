@@ -83,6 +83,9 @@ positive = implements(np.positive)(identity)
 
 
 def _sech_squared(x: Array) -> Array:
+    if x.dtype.kind == "c":  # 1 / inf is NaN among complex numbers
+        edge = np.log(np.finfo(x.dtype).max) - 1
+        x = x.real.clip(-edge, edge) + 1j * x.imag
     with np.errstate(over="ignore"):
         sech = 1 / np.cosh(x)
     return sech * sech

@@ -1,7 +1,9 @@
 """NumPy's two override protocols, which bring `np.sin(t)` and `np.sum(t)` to our ops."""
 
 import functools
-from collections.abc import Callable
+import importlib
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -18,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # keyed by a pair, such as (np.add, "reduce").
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 PUBLIC: dict[Any, Callable[..., Any]] = {}  # the `gt` twin of each
+# Modules to load when an unknown ufunc arrives, if the library that it may be from is in use.
+RULES_FOR_LIBRARY: dict[str, str] = {}
 
 
 class Unsupported(TypeError):
@@ -85,13 +89,56 @@ def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
     """`Tensor.__array_ufunc__`."""
     if method != "__call__":
         return _call((ufunc, method), getattr(ufunc, method), inputs, kwargs)
-    implementation = IMPLEMENTATIONS.get(ufunc)
-    if implementation and not kwargs:
+    implementation = IMPLEMENTATIONS.get(ufunc) or _load_implementation(ufunc)
+    if not implementation:
+        return _run_untracked(ufunc, inputs, kwargs, None)
+    if not kwargs:
         return implementation(*inputs)
-    if implementation and kwargs.keys() == {"dtype"} and kwargs["dtype"] is not None:
-        return implementation(*[values.cast(x, kwargs["dtype"]) for x in inputs])
-    missing = f"the argument {next(iter(kwargs))}=" if implementation else None
+    try:
+        return _with_keywords(ufunc, implementation, inputs, **kwargs)
+    except Unsupported as reason:
+        missing = str(reason)
     return _run_untracked(ufunc, inputs, kwargs, missing)
+
+
+def _load_implementation(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    for library, rules in RULES_FOR_LIBRARY.items():
+        if library in sys.modules:
+            importlib.import_module(rules)
+    return IMPLEMENTATIONS.get(ufunc)
+
+
+def _with_keywords(
+    ufunc: np.ufunc,
+    implementation: Callable[..., Any],
+    inputs: Sequence[Any],
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    where: Any = True,
+    order: str = "K",  # tensors do not show their layout in memory
+    subok: bool = True,
+    **others: Any,
+) -> Any:
+    """Call a ufunc's implementation as NumPy's keywords ask."""
+    if others.keys() - (_keywords(implementation) or set()):
+        raise Unsupported(f"the argument {next(iter(others))}=")
+    if dtype is not None or casting != "same_kind":
+        inputs = [values.weak_operand(x) for x in inputs]
+        given = [
+            np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs
+        ]
+        # `dtype` names the result. NumPy knows which inputs give that, and what may be cast.
+        signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
+        loop = ufunc.resolve_dtypes(
+            (*given, *[None] * ufunc.nout), signature=signature, casting=casting
+        )
+        inputs = list(map(values.cast, inputs, loop))
+    if where is True:
+        return implementation(*inputs, **others)
+    with np.errstate(all="ignore"):  # the elements left out must not warn
+        results = implementation(*inputs, **others)
+    # NumPy leaves whatever was in memory there, so zeros are as good.
+    return nest.map_leaves(lambda x: np.where(where, x, x.dtype.type(0)), results)
 
 
 def array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -125,9 +172,7 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
 
 def _run_untracked(function: Any, args: Any, kwargs: dict[str, Any], missing: str | None) -> Any:
     """Let NumPy do what we have no rule for, provided that no gradient is lost."""
-    owner = getattr(function, "__self__", None)
-    name = f"{owner.__name__}." * isinstance(owner, np.ufunc) if owner else ""
-    name = f"np.{name}{function.__name__}"
+    name = _name_of(function)
     writes = "out" in kwargs or function.__name__ in _WRITERS
 
     def as_array(x: Any) -> Any:
@@ -139,8 +184,9 @@ def _run_untracked(function: Any, args: Any, kwargs: dict[str, Any], missing: st
             if writes:
                 raise TypeError(
                     f"{name} would write a tracked tensor into an array, where its gradient is "
-                    "lost. Make a new value instead: a = a + t for a += t, or "
-                    "a = gt.array(a).at[i].set(t)."
+                    "lost. Make a new value instead: a = a + t for a += t, "
+                    "a = gt.array(a).at[i].set(t), or np.where(mask, f(t), a) for out=a with "
+                    "where=mask."
                 ) from None
             raise TypeError(
                 f"{name} got a tracked tensor, and gradtape has no rule for {missing or 'it'}. "
@@ -152,11 +198,21 @@ def _run_untracked(function: Any, args: Any, kwargs: dict[str, Any], missing: st
     if any(isinstance(x, Tensor) for x in nest.flatten(written)):
         raise TypeError(
             f"{name} would write into a tensor, which is immutable. Use the result, "
-            "t.at[i].set(v) or variable.assign(value)."
+            "t.at[i].set(v), variable.assign(value), or np.where(mask, f(t), a) for out=a with "
+            "where=mask."
         )
     arrays, keywords = nest.map_leaves(as_array, (args, kwargs))
     # Calling NumPy's own body keeps tensors in other containers from bringing us here again.
     return getattr(function, "_implementation", function)(*arrays, **keywords)
+
+
+def _name_of(function: Any) -> str:
+    """A function's name as people write it: np.add.at, np.linalg.det, or SciPy's dawsn."""
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{_name_of(owner)}.{function.__name__}"
+    if isinstance(function, np.ufunc):
+        return "np." * (vars(np).get(function.__name__) is function) + function.__name__
+    return f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
 
 
 _WRITERS = {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}

@@ -10,7 +10,8 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op, where
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.reductions import as_axes, extreme_kernel, reduced_shape, sum_kernel
-from gradtape.ops.values import cast, operand, stop_gradient
+from gradtape.ops.shapes import broadcast_to
+from gradtape.ops.values import cast, operand, stop_gradient, weak_operand
 
 
 def as_float(x: Array) -> Array:
@@ -48,8 +49,12 @@ def sigmoid(x: Array) -> Array:
 def _shifted(x: Array, axis: Shape) -> tuple[Array, Array]:
     """`x` less its maximum, so that exp cannot overflow; and that maximum."""
     top = extreme_kernel(np.maximum, x, axis, True) if x.size else sum_kernel(x, axis, True)
-    top = np.where(np.isfinite(top), top, 0)
-    return _subtract(x, top) if x.nbytes >= buffers.LARGE else np.asarray(x - top), top
+    shift = top
+    if np.isinf(top).any():
+        # Terms of +inf share all the weight of their row, and a row of -inf stays as it is.
+        x = np.where(top == np.inf, np.where(x == np.inf, 0, -np.inf).astype(x.dtype), x)
+        shift = np.where(np.isinf(top), 0, top)
+    return _subtract(x, shift) if x.nbytes >= buffers.LARGE else np.asarray(x - shift), top
 
 
 def _log_total(shifted: Array, axis: Shape, scratch: Array = None) -> Array:
@@ -77,6 +82,36 @@ def _log_softmax(x: Array, axis: Shape) -> Array:
     return shifted
 
 
+def _dot_along(x: Array, y: Array, axis: Shape) -> Array:
+    if axis == (x.ndim - 1,) and x.dtype.char != "e" and x.shape[-1] <= 4096:
+        return np.vecdot(x, y)[..., None]
+    return sum_kernel(x * y, axis, True)
+
+
+# Where one weight is nearly 1, the gradient of its logit is a difference of nearly equal numbers.
+# But the gradients of a row sum to zero, so a second pass can take out what rounding left over.
+
+
+def _softmax_gradient(grad: Array, weights: Array, axis: Shape) -> Array:
+    result = buffers.empty(weights.shape, np.result_type(grad, weights))
+    np.subtract(grad, _dot_along(grad, weights, axis), out=result)
+    result -= _dot_along(result, weights, axis)
+    result *= weights
+    return result
+
+
+def _log_softmax_gradient(grad: Array, log_weights: Array, axis: Shape) -> Array:
+    dtype = np.result_type(grad, log_weights)
+    weights = np.exp(log_weights, out=buffers.empty(grad.shape, dtype))
+    result = np.multiply(
+        weights, sum_kernel(grad, axis, True), out=buffers.empty(grad.shape, dtype)
+    )
+    np.subtract(grad, result, out=result)
+    weights *= sum_kernel(result, axis, True)
+    result -= weights
+    return result
+
+
 def _cross_entropy(logits: Array, labels: Array) -> Array:
     classes = logits.shape[-1]
     if labels.size and not 0 <= labels.min() <= labels.max() < classes:
@@ -91,7 +126,7 @@ def _cross_entropy(logits: Array, labels: Array) -> Array:
     return _log_total(shifted, axis, shifted)[..., 0] - chosen.reshape(labels.shape)
 
 
-def _same_shape(shape: Shape, axis: Shape) -> Shape:
+def _same_shape(shape: Shape, *_: Shape, axis: Shape) -> Shape:
     return shape
 
 
@@ -103,6 +138,12 @@ _logsumexp_op = primitive("LogSumExp", _logsumexp, kind="reduction", arity=1)
 softmax_op = primitive("Softmax", _softmax, arity=1, batch=along_axis, shape=_same_shape)
 _log_softmax_op = primitive(
     "LogSoftmax", _log_softmax, arity=1, batch=along_axis, shape=_same_shape
+)
+through_softmax = primitive(
+    "SoftmaxGradient", _softmax_gradient, batch=along_axis, shape=_same_shape
+)
+through_log_softmax = primitive(
+    "LogSoftmaxGradient", _log_softmax_gradient, batch=along_axis, shape=_same_shape
 )
 _cross_entropy_op = primitive(
     "CrossEntropy", _cross_entropy, batch=_batch_cross_entropy, shape=lambda _, labels: labels
@@ -117,16 +158,32 @@ def real_floats(x: Array, call: str) -> Array:
     return x
 
 
-def logsumexp(a: Array, axis: Any = None, b: Array = None, keepdims: bool = False) -> Array:
-    """`log(sum(b * exp(a)))` without overflow. A row that is all -inf has gradient zero."""
-    a = real_floats(a, "logsumexp")
-    if b is None:
+def logsumexp(
+    a: Array, axis: Any = None, b: Array = None, keepdims: bool = False, return_sign: bool = False
+) -> Array:
+    """`log(sum(b * exp(a)))` without overflow. A row that is all -inf has gradient zero.
+
+    With `return_sign`, gives the logarithm of the sum's magnitude, and the sum's sign.
+    """
+    a = as_float(a)
+    if b is None and a.dtype.kind == "f" and not return_sign:
+        a = a if a.ndim else a.reshape(1)
         return _logsumexp_op(a, axis=as_axes(axis, a.ndim), keepdims=bool(keepdims))
-    weighted = where(operand(b) != 0, a, -np.inf)
-    top = stop_gradient(np.max(weighted, axis, keepdims=True))
-    top = where(np.isfinite(top), top, 0)
-    total = np.log(np.sum(b * np.exp(a - top), axis, keepdims=True)) + top
-    return total if keepdims else np.squeeze(total, axis)
+
+    b = weak_operand(1 if b is None else b)
+    a = broadcast_to(a, np.broadcast_shapes(a.shape, np.shape(b), (1,)))
+    top = stop_gradient(np.max(where(b != 0, a.real, -np.inf), axis, None, True, -np.inf))
+    shift = where(np.isfinite(top), top, 0)
+    # A term of weight 0 counts for nothing, however large, but its weight still has a slope.
+    limit = np.log(np.finfo(a.dtype).max) - 1
+    exponents = where((b == 0) & ~(a.real - shift < limit), limit, a - shift)
+    total = np.sum(b * np.exp(exponents), axis, keepdims=True)
+    total = where(np.all(a.real == -np.inf, axis, keepdims=True), 0, total)
+    with np.errstate(divide="ignore"):
+        logarithm = np.log(np.abs(total) if return_sign else total) + shift
+    if not keepdims:
+        logarithm, total = np.squeeze(logarithm, axis), np.squeeze(total, axis)
+    return (logarithm, np.sign(total)) if return_sign else logarithm
 
 
 def softmax(x: Array, axis: Any = -1) -> Array:

@@ -1,0 +1,122 @@
+"""Slopes whose textbook formulas overflow, cancel or divide zero by zero.
+
+Each is an op with a rule of its own, so that second derivatives keep their digits too.
+"""
+
+import math
+
+import numpy as np
+
+from gradtape.ops.elementwise import formula_op
+from gradtape.ops.op import Array
+
+
+def _arcsin_slope(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        # Subtracting keeps the sign of a zero imaginary part, which picks the side of the cut.
+        return 1 / np.sqrt(-(x - 1)) / np.sqrt(x - -1)
+    return 1 / np.sqrt((1 - x) * (1 + x))
+
+
+def _arctanh_slope(x: Array) -> Array:
+    return 1 / (1 - x) / (1 + x)
+
+
+def _arctan_slope(x: Array) -> Array:
+    return _arctanh_slope(x * 1j) if x.dtype.kind == "c" else 1 / (1 + x * x)
+
+
+def _arcsinh_slope(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return _arcsin_slope(x * 1j)
+    # Where the square overflows, the 1 beside it stopped counting long before.
+    return np.maximum(1 / np.sqrt(1 + x * x), 1 / (1 + np.abs(x)))
+
+
+arcsin_slope = formula_op("ArcsinSlope", _arcsin_slope, arity=1)
+arctan_slope = formula_op("ArctanSlope", _arctan_slope, arity=1)
+arcsinh_slope = formula_op("ArcsinhSlope", _arcsinh_slope, arity=1)
+arctanh_slope = formula_op("ArctanhSlope", _arctanh_slope, arity=1)
+
+
+def _direction(x: Array, y: Array) -> Array:
+    limits = np.finfo(np.result_type(x, y))
+    x, y = (np.asarray(side, limits.dtype).clip(-limits.max, limits.max) for side in (x, y))
+    longer = np.maximum(np.maximum(np.abs(x), np.abs(y)), limits.smallest_subnormal)
+    x, y = x / longer, y / longer
+    return x / np.maximum(np.sqrt(x * x + y * y), 1)  # below 1 only at the origin
+
+
+# x / hypot(x, y), for sides of any size. It is 0 at the origin.
+direction = formula_op("Direction", _direction, arity=2)
+
+
+def _power_term(factor: Array, x: Array, y: Array, logs: int) -> Array:
+    x = np.asarray(x, np.result_type(factor, x, y, 1.0))
+    with np.errstate(all="ignore"):
+        term = factor * x**y
+        if logs:
+            # At 0 a positive power beats any logarithm, and a negative one has no slope by y.
+            at_zero = np.where(np.real(y) > 0, 1, np.where(y == 0, 0, np.nan)).astype(x.dtype)
+            term = term * np.log(np.where(x == 0, at_zero, x)) ** logs
+    return np.where(factor == 0, 0, term)
+
+
+# factor * x**y * log(x)**logs, and 0 where the factor is. Every derivative of x**y is a sum of
+# such terms, and none of them is 0 * inf.
+power_term = formula_op("PowerTerm", _power_term)
+
+
+def polynomial(coefficients: list[Array], x: Array) -> Array:
+    """The value of a polynomial whose coefficients start with the constant."""
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _sinc(x: Array, order: int) -> Array:
+    if order == 0:
+        return np.sinc(x)
+    near = np.abs(x) < 0.25
+    # Away from 0, differentiate t * f(t) = sin(t) again and again, with t = pi * x.
+    t = np.pi * np.where(near, 1, x)
+    angle = np.pi * (x - 2 * np.rint(x.real / 2))  # whole turns go first, which is exact
+    waves = np.sin(angle), np.cos(angle)
+    far = waves[0] / t
+    for n in range(1, order + 1):
+        far = ((-1) ** (n // 2) * waves[n % 2] - n * far) / t
+    # Near 0 that cancels, so differentiate the Taylor series instead.
+    t = np.pi * np.where(near, x, 0)
+    first = (order + 1) // 2
+    terms = range(first, first + 9)
+    series = [(-1) ** k / ((2 * k + 1) * math.factorial(2 * k - order)) for k in terms]
+    return np.pi**order * np.where(near, polynomial(series, t * t) * t ** (order % 2), far)
+
+
+# The derivative of sinc of the given order.
+sinc_derivative = formula_op("Sinc", _sinc, arity=1)
+
+
+def bessel_tail(order: Array, terms: int) -> list[Array]:
+    """The coefficients of I(order, x) * sqrt(2 pi x) / exp(x) as a series in 1 / x."""
+    series = [1.0]
+    for k in range(1, terms):
+        series.append(series[-1] * ((2 * k - 1) ** 2 - 4 * order * order) / (8 * k))
+    return series
+
+
+def _bessel_i(x: Array, order: int) -> Array:
+    if order == 0:
+        return np.i0(x)
+    size = np.abs(x).astype(np.float64)
+    low, high = np.minimum(size, 20), np.clip(size, 20, 1000)
+    series = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)]
+    near = polynomial(series, low * low / 4) * (low / 2) ** order
+    root = np.exp(high / 2)  # exp(x) alone overflows before the result does
+    far = root * polynomial(bessel_tail(order, 24), 1 / high) / np.sqrt(2 * np.pi * high) * root
+    return (np.where(size < 20, near, far) * np.sign(x) ** order).astype(x.dtype)
+
+
+# The modified Bessel function of a whole order. NumPy has only the order 0.
+bessel_i = formula_op("BesselI", _bessel_i, arity=1)
