@@ -56,10 +56,11 @@ __all__ = [
 
 # Loaded on first use, to keep `import gradtape` quick.
 _SUBMODULES = {"gradcheck", "nn", "optim", "random", "special"}
-_LATER: dict[str, str] = {
+_LATER: dict[str, str] = {  # name: the module that has it
     "load": "checkpoints",
+    "profile": "explain",
     "save": "checkpoints",
-}  # name: the module that has it
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,9 @@
 """`GradientTape`: the tape as people use it, with nests, checks and a life cycle."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, Self, TypeAlias
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from gradtape.ops import nest
 from gradtape.ops.shapes import moveaxis
@@ -14,6 +15,9 @@ from gradtape.tape import Tape
 from gradtape.transforms import tape_jacobian
 from gradtape.why_none import Wiring
 
+if TYPE_CHECKING:
+    from gradtape.explain import Listing, Page, Record, Steps
+
 Unconnected: TypeAlias = Literal["none", "zero", "raise"]
 
 
@@ -22,11 +26,17 @@ class GradientTape:
 
     Trainable variables are watched as they are read, unless `watch_accessed_variables` is false;
     other tensors need `watch`. A tape serves one `gradient` call, unless it is `persistent`.
+    With `debug`, it keeps every value, name and source line, and `gradient` raises
+    FloatingPointError, naming the op where it began, if a NaN or infinity reaches a result.
     """
 
-    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
-        self.persistent = persistent
-        self._tape = Tape(watch_accessed_variables)
+    def __init__(
+        self, persistent: bool = False, watch_accessed_variables: bool = True, debug: bool = False
+    ) -> None:
+        self.persistent, self.debug = persistent, debug
+        if debug:
+            from gradtape.explain import DebugTape
+        self._tape = (DebugTape if debug else Tape)(watch_accessed_variables)
         self._inside = self._was_entered = False
         self._remains: Wiring | None = None  # set once the tape is used up
         self._used_up_by = ""
@@ -85,6 +95,7 @@ class GradientTape:
         """Free the saved values of a persistent tape now. It gives no gradients after this."""
         if not self._remains:
             self._use_up("")
+        self._tape.clear()
 
     def gradient(
         self,
@@ -99,10 +110,7 @@ class GradientTape:
         the target gets None, zeros or an error that says why, by `unconnected_gradients`.
         """
         targets, leaves = self._checked("gradient", target, sources, unconnected_gradients)
-        given = None
-        if output_gradients is not None:
-            given = nest.flatten_like(target, output_gradients, "output_gradients")
-        seeds = seeds_for(targets, given)
+        seeds = _seeds(target, targets, output_gradients)
         with self._spending():
             gradients = self._tape.backward(self._tape.plan(targets, leaves), seeds)
         for i, gradient in enumerate(gradients):
@@ -153,11 +161,80 @@ class GradientTape:
         (source,) = tensor_leaves([source], "why_none", "source")
         return (self._remains or Wiring(self._tape)).why_none(targets, source)
 
+    # Ways to look at the tape. None uses it up, and `gradtape.explain` loads on first use.
+
+    @property
+    def operations(self) -> "list[Record]":
+        """The records, numbered in the order in which they ran, with names for their values."""
+        return self._listing("operations").records
+
+    def __str__(self) -> str:
+        if self._is_emptied():
+            return "GradientTape, used up. Print it before `gradient`, or pass debug=True."
+        return str(self._listing("print"))
+
+    def steps(self, target: Any, sources: Any, output_gradients: Any = None) -> "Steps":
+        """An iterator over the backward pass of `gradient`, with one step for each record."""
+        return self._steps("steps", target, sources, output_gradients)
+
+    def visualize(
+        self,
+        target: Any,
+        sources: Any,
+        path: str | PathLike[str] | None = None,
+        *,
+        output_gradients: Any = None,
+        records: range | slice | None = None,
+    ) -> "Page":
+        """A self-contained web page that steps through both passes. Notebooks show it inline.
+
+        It is also written to `path`, if given. `records` picks part of a long tape, by number.
+        """
+        from gradtape.explain import visualize
+
+        return visualize(self._steps("visualize", target, sources, output_gradients), path, records)
+
+    def to_dot(self) -> str:
+        """The recorded graph in Graphviz's DOT language."""
+        from gradtape.explain import to_dot
+
+        return to_dot(self._listing("to_dot"))
+
+    def to_mermaid(self) -> str:
+        """The recorded graph as a Mermaid flowchart."""
+        from gradtape.explain import to_mermaid
+
+        return to_mermaid(self._listing("to_mermaid"))
+
+    def _listing(self, call: str, known: Sequence[Tensor] = ()) -> "Listing":
+        from gradtape.explain import Listing
+
+        if self._is_emptied():
+            self._check_not_used_up(call)
+        return Listing(self._tape, known)
+
+    def _steps(self, call: str, target: Any, sources: Any, output_gradients: Any) -> "Steps":
+        from gradtape.explain import Steps
+
+        targets, leaves = self._checked(call, target, sources, "none", only_looks=True)
+        seeds = _seeds(target, targets, output_gradients)
+        listing = self._listing(call, targets + leaves)
+        return Steps(listing, self._tape.plan(targets, leaves), seeds, sources)
+
+    def _is_emptied(self) -> bool:
+        return self._remains is not None and not self._tape.producers
+
     def _checked(
-        self, call: str, target: Any, sources: Any, unconnected: Unconnected
+        self,
+        call: str,
+        target: Any,
+        sources: Any,
+        unconnected: Unconnected,
+        only_looks: bool = False,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The targets and sources as lists. A bad call fails here, and leaves the tape usable."""
-        self._check_not_used_up(call)
+        if not only_looks or self._is_emptied():
+            self._check_not_used_up(call)
         if not self._was_entered:
             raise RuntimeError(
                 f"{call} was called on a tape that never recorded. Compute the target inside "
@@ -190,7 +267,8 @@ class GradientTape:
     def _use_up(self, cause: str) -> None:
         self._remains, self._used_up_by = Wiring(self._tape), cause
         self._tape.active = False
-        self._tape.clear()
+        if not self.debug:  # a debug tape can still be looked at
+            self._tape.clear()
 
     def _check_not_used_up(self, call: str) -> None:
         if not self._remains:
@@ -208,6 +286,12 @@ class GradientTape:
         if mode == "raise":
             raise ValueError(f"A source has no gradient. {self.why_none(targets, source)}")
         return wrap(zeros(leading + source.shape, source.dtype)) if mode == "zero" else None
+
+
+def _seeds(target: Any, targets: list[Tensor], output_gradients: Any) -> list[Tensor]:
+    if output_gradients is None:
+        return seeds_for(targets, None)
+    return seeds_for(targets, nest.flatten_like(target, output_gradients, "output_gradients"))
 
 
 def tensor_leaves(values: Any, call: str, name: str) -> list[Tensor]:
