@@ -3,35 +3,47 @@
 from gradtape.gradients import (
     convolution,
     cumulative,
+    decompositions,
+    determinants,
     elementwise,
+    fourier,
     indexing,
+    least_squares,
     matmul,
+    matrix_functions,
     networks,
     norms,
+    polynomials,
     reductions,
     shapes,
+    signals,
     slopes,
     softmax,
+    solvers,
     statistics,
     ufuncs,
 )
-from gradtape.ops.overrides import RULES_FOR_LIBRARY
 
 __all__ = [
     "convolution",
     "cumulative",
+    "decompositions",
+    "determinants",
     "elementwise",
+    "fourier",
     "indexing",
+    "least_squares",
     "matmul",
+    "matrix_functions",
     "networks",
     "norms",
+    "polynomials",
     "reductions",
     "shapes",
+    "signals",
     "slopes",
     "softmax",
+    "solvers",
     "statistics",
     "ufuncs",
 ]
-
-# SciPy's ufuncs work on tensors too, yet SciPy is imported only by those who use it.
-RULES_FOR_LIBRARY["scipy.special"] = "gradtape.gradients.special"

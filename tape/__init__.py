@@ -55,7 +55,7 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import gradtape` quick.
-_SUBMODULES = {"gradcheck", "nn", "optim", "random", "special"}
+_SUBMODULES = {"fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
 _LATER: dict[str, str] = {  # name: the module that has it
     "load": "checkpoints",
     "profile": "explain",

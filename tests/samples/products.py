@@ -49,3 +49,16 @@ for order in ("fro", 1, -np.inf):
     sample(f"linalg.norm-matrix-{order}", calling("linalg.norm", order, (2, 0)), normal(2, 2, 3))
 sample("linalg.vector_norm", calling("linalg.vector_norm", axis=(0, 2), ord=3), normal(2, 2, 3))
 sample("linalg.matrix_norm", calling("linalg.matrix_norm", keepdims=True), normal(2, 2, 3))
+for order in ("nuc", 2):
+    sample(f"linalg.norm-matrix-{order}", calling("linalg.norm", order, (2, 0)), normal(2, 2, 3))
+
+
+def einsum_sample(subscripts, *args):
+    sample(f"einsum-{subscripts}", lambda np, *args: np.einsum(subscripts, *args), *args)
+
+
+einsum_sample("ij,jk", complex_normal(2, 3), normal(3, 4))
+einsum_sample("iij,kjj->ki", normal(2, 2, 3), normal(4, 3, 3))
+einsum_sample("...ij,...kj->k...i", normal(2, 1, 2, 3), normal(4, 2, 3))
+einsum_sample("ij,ij->i", normal(2, 1), normal(2, 3))
+einsum_sample("bi,ij,bj->b", normal(4, 2), normal(2, 3), normal(4, 3))

@@ -1,0 +1,36 @@
+"""Rules for determinants."""
+
+import numpy as np
+
+from gradtape.gradients.registry import builtin_rule
+from gradtape.ops.determinants import cofactors
+from gradtape.ops.elementwise import multiply, select
+from gradtape.ops.matrices import adjoint, on_diagonal
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.products import conj
+from gradtape.ops.solvers import solved
+
+
+@builtin_rule("Det", saves="inputs", discards=False)
+def det_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    return (multiply(grad[..., None, None], conj(cofactors(op.inputs[0]))),)
+
+
+@builtin_rule("Cofactors", saves="inputs", discards=False)
+def cofactors_gradient(op: ForwardOperation, grad: Array) -> list[Array]:
+    # Derivatives commute, so the upstream is one more direction, or takes the place of one.
+    inputs, grad = op.inputs, conj(grad)
+    return [
+        conj(cofactors(*inputs[: i or 1], grad, *inputs[i + 1 :])) if needed else None
+        for i, needed in enumerate(op.needs)
+    ]
+
+
+@builtin_rule("SlogDet", discards=False)
+def slogdet_gradient(op: ForwardOperation, by_sign: Array, by_log: Array) -> tuple[Array]:
+    (a,), (sign, log) = op.inputs, op.outputs
+    # The sign of a complex determinant turns with the imaginary part of the logarithm.
+    grad = by_log + 1j * np.imag(by_sign * conj(sign)) if a.dtype.kind == "c" else by_log
+    grad = grad * select(np.isfinite(log), np.ones((), log.dtype), np.nan)
+    return (solved(adjoint(a), select(on_diagonal(a), grad[..., None, None], 0), strict=False),)

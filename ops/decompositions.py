@@ -1,0 +1,202 @@
+"""Cholesky, QR, eigenvalue and singular value decompositions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.matmul import product
+from gradtape.ops.matrices import (
+    adjoint,
+    from_lower_triangle,
+    holds_everywhere,
+    matrices,
+    matrix_op,
+)
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.overrides import Unsupported, implements
+from gradtape.ops.values import stop_gradient
+
+
+class EigResult(NamedTuple):
+    """Eigenvalues, and a matrix with an eigenvector in each column."""
+
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    """A matrix as `Q @ R`."""
+
+    Q: Array
+    R: Array
+
+
+class SVDResult(NamedTuple):
+    """A matrix as `(U * S) @ Vh`."""
+
+    U: Array
+    S: Array
+    Vh: Array
+
+
+# Passes values on, and makes the gradient NaN at the marked elements unless they are discarded.
+no_derivative_where = primitive("NoDerivative", lambda x, marked: x, kind="elementwise")
+
+
+def negligible(x: Array, values: Array) -> Array:
+    """Where matrices `x` are within the rounding error of their eigenvalues or singular values."""
+    largest = np.max(np.abs(stop_gradient(values)), -1, initial=0)
+    return np.abs(stop_gradient(x)) <= 8 * np.finfo(values.dtype).eps * largest[..., None, None]
+
+
+def gaps(values: Array) -> Array:
+    """At (i, j), value `j` less value `i`."""
+    return values[..., None, :] - values[..., None]
+
+
+def tied(values: Array) -> Array:
+    """As a row: which values occur twice. Any rotation of their vectors would do as well."""
+    return np.sum(negligible(gaps(values), values), -2, keepdims=True) > 1
+
+
+def _with_spare_columns(marked: Array, basis: Array) -> Array:
+    """Marks for a completed basis. Its spare columns are arbitrary, unless one is all there is."""
+    spare = basis.shape[-1] - marked.shape[-1]
+    arbitrary = np.full((*marked.shape[:-1], spare), spare > 1 or basis.dtype.kind == "c")
+    return np.concatenate([marked, arbitrary], -1) if spare else marked
+
+
+_cholesky = matrix_op("Cholesky", np.linalg.cholesky, arity=1)
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Array, /, *, upper: bool = False) -> Array:
+    """The factor `L` of `a = L @ L.H`, or `L.H` if `upper`. Only that triangle of `a` is read."""
+    a = matrices(a, "cholesky")
+    return adjoint(_cholesky(adjoint(a))) if upper else _cholesky(a)
+
+
+def _qr_shapes(a: Shape, mode: str) -> list[Shape]:
+    inner = a[-2] if mode == "complete" else a[-1]
+    return [(*a[:-1], inner), (*a[:-2], inner, a[-1])]
+
+
+_qr = matrix_op("QR", np.linalg.qr, shape=_qr_shapes)  # for no more columns than rows
+
+
+@implements(np.linalg.qr)
+def qr(a: Array, mode: str = "reduced") -> Any:
+    """Orthonormal columns `Q` and an upper triangle `R` with `a = Q @ R`."""
+    a = matrices(a, "qr", square=False)
+    if mode not in ("reduced", "complete", "r"):
+        raise Unsupported(f"mode={mode!r}; it has one for 'reduced', 'complete' and 'r'")
+    rows, columns = a.shape[-2:]
+    if rows < columns:
+        q, r = _qr(a[..., :rows], mode="reduced")
+        r = np.concatenate([r, product(adjoint(q), a[..., rows:])], -1)
+    else:
+        q, r = _qr(a, mode="complete" if mode == "complete" else "reduced")
+        if q.shape[-1] > columns:
+            q = no_derivative_where(q, _with_spare_columns(np.zeros(columns, bool), q))
+    return r if mode == "r" else QRResult(q, r)
+
+
+def _eigen_shapes(a: Shape, **_: Any) -> list[Shape]:
+    return [a[:-1], a]
+
+
+def _complex_eig(a: Array) -> tuple[Array, ...]:
+    # NumPy's dtype depends on the values, which an op's must not.
+    return tuple([x.astype(np.result_type(a, 1j), copy=False) for x in np.linalg.eig(a)])
+
+
+_eigh = matrix_op("Eigh", np.linalg.eigh, shape=_eigen_shapes)
+_eig = matrix_op("Eig", _complex_eig, shape=_eigen_shapes)
+
+
+@implements(np.linalg.eigh)
+def eigh(a: Array, UPLO: str = "L") -> EigResult:
+    """The rising eigenvalues and the eigenvectors of the Hermitian matrix in one triangle."""
+    values, vectors = _eigh(matrices(a, "eigh"), UPLO=UPLO.upper())
+    return EigResult(values, no_derivative_where(vectors, tied(values)))
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Array, UPLO: str = "L") -> Array:
+    """The rising eigenvalues of the Hermitian matrix in one triangle of `a`."""
+    return _eigh(matrices(a, "eigvalsh"), UPLO=UPLO.upper())[0]
+
+
+def real_if_possible(x: Array, source: Array) -> Array:
+    """Roots or eigenvalues as NumPy gives them: real if their source is and they all are."""
+    return x.real if source.dtype.kind != "c" and holds_everywhere(x.imag == 0) else x
+
+
+@implements(np.linalg.eig)
+def eig(a: Array) -> EigResult:
+    """The eigenvalues and the right eigenvectors, of length 1."""
+    a = matrices(a, "eig")
+    values, vectors = _eig(a)
+    vectors, values = no_derivative_where(vectors, tied(values)), real_if_possible(values, a)
+    return EigResult(values, vectors if values.dtype.kind == "c" else vectors.real)
+
+
+@implements(np.linalg.eigvals)
+def eigvals(a: Array) -> Array:
+    """The eigenvalues, in no set order."""
+    a = matrices(a, "eigvals")
+    return real_if_possible(_eig(a)[0], a)
+
+
+def _svd_shapes(a: Shape, full_matrices: bool, hermitian: bool) -> list[Shape]:
+    stack, (rows, columns), inner = a[:-2], a[-2:], min(a[-2:])
+    left, right = (rows, columns) if full_matrices else (inner, inner)
+    return [(*stack, rows, left), (*stack, inner), (*stack, right, columns)]
+
+
+svd_op = matrix_op("SVD", np.linalg.svd, shape=_svd_shapes)
+
+
+def left_leads(a: Array, hermitian: bool) -> bool:
+    """Whether LAPACK fixes the phases of `U`, and those of `V` follow, or the other way round."""
+    return bool(hermitian or a.shape[-2] < a.shape[-1])
+
+
+def loose_vectors(a: Array, s: Array) -> tuple[Array, Array]:
+    """As rows: the singular vectors that `a` does not determine, on the leading side and not."""
+    repeated = tied(s)
+    if a.shape[-2] == a.shape[-1] and a.dtype.kind != "c":
+        return repeated, repeated
+    return repeated, repeated | negligible(s[..., None, :], s)  # a @ v = 0 says nothing of u
+
+
+@implements(np.linalg.svd)
+def svd(
+    a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
+) -> Any:
+    """The singular value decomposition, or with `compute_uv=False` the falling values alone."""
+    a = matrices(a, "svd", square=bool(hermitian))
+    u, s, vh = svd_op(
+        from_lower_triangle(a) if hermitian else a,
+        full_matrices=bool(full_matrices and compute_uv),
+        hermitian=bool(hermitian),
+    )
+    if not compute_uv:
+        return s
+    leading, following = loose_vectors(a, s)
+    left, right = (leading, following) if left_leads(a, hermitian) else (following, leading)
+    left, right = _with_spare_columns(left, u), _with_spare_columns(right, vh.mT)
+    if full_matrices and a.size and a.shape[-2] != a.shape[-1]:
+        # A zero singular value's vector mixes with the spare ones.
+        deficient = negligible(s[..., None, -1:], s)
+        left, right = (
+            x | deficient & (np.arange(x.shape[-1]) >= s.shape[-1]) for x in (left, right)
+        )
+    return SVDResult(no_derivative_where(u, left), s, no_derivative_where(vh, right.mT))
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: Array, /) -> Array:
+    """The singular values, largest first."""
+    return svd(x, compute_uv=False)
