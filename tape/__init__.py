@@ -57,6 +57,8 @@ __all__ = [
 # Loaded on first use, to keep `import gradtape` quick.
 _SUBMODULES = {"fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
 _LATER: dict[str, str] = {  # name: the module that has it
+    "GradientCheckError": "gradcheck",
+    "check_gradient": "gradcheck",
     "load": "checkpoints",
     "profile": "explain",
     "save": "checkpoints",
