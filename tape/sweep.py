@@ -11,7 +11,7 @@ from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation, Unsaved
-from gradtape.ops.reductions import sum_to_shape
+from gradtape.ops.reductions import sum_to_shape, summed
 from gradtape.ops.tensor import NO_ID, wrap
 from gradtape.ops.values import cast, zeros
 from gradtape.plan import Plan
@@ -30,6 +30,7 @@ class Sweep:
         self.totals: dict[int, Array] = {}  # the gradient so far, by tensor id
         self._sparse: dict[int, _SparseTotal] = {}
         self._owned: set[int] = set()  # ids whose total is an array that only we hold
+        self._widened: set[int] = set()  # float16 tensors whose total is kept in float64
         self._sources = {tensor_id for ids in plan.sources for tensor_id in ids}
 
     def run(self, seeds: Sequence[Array]) -> list[Array]:
@@ -81,13 +82,15 @@ class Sweep:
         total = self.totals.get(tensor_id)
         if total is None:
             self.totals[tensor_id] = gradient
-        elif self.on_tensors:
-            self.totals[tensor_id] = total + gradient
         elif tensor_id in self._owned:
             self.totals[tensor_id] += gradient
         else:
+            if total.dtype.char == "e":  # in float16, 2048 + 1 is 2048
+                total = cast(total, np.float64)
+                self._widened.add(tensor_id)
             self.totals[tensor_id] = total + gradient
-            self._owned.add(tensor_id)
+            if not self.on_tensors:
+                self._owned.add(tensor_id)
 
     def add_piece(self, tensor_id: int, piece: Piece, shape: Shape) -> None:
         """Put off the gradient of an indexed read, so that a loop of n reads costs O(n)."""
@@ -107,6 +110,9 @@ class Sweep:
         """A tensor's finished gradient. It is forgotten here, unless the caller asked for it."""
         if tensor_id in self._sparse:
             self._make_dense(tensor_id)
+        if tensor_id in self._widened:
+            self._widened.remove(tensor_id)
+            self.totals[tensor_id] = cast(self.totals[tensor_id], np.float16)
         if tensor_id in self._sources:
             return self.totals.get(tensor_id)
         return self.totals.pop(tensor_id, None)
@@ -116,7 +122,9 @@ class Sweep:
         results = []
         for ids in self.plan.sources:
             parts = [part for part in map(self.take, ids) if part is not None]
-            results.append(sum(parts[1:], parts[0]) if parts else None)
+            if len(parts) > 1:
+                parts = [summed(np.stack(parts), axis=(0,), keepdims=False)]
+            results.append(parts[0] if parts else None)
         return results
 
 

@@ -1,5 +1,8 @@
 """Helpers shared by the tests."""
 
+import contextlib
+import itertools
+
 import numpy as np
 
 import gradtape as gt
@@ -49,3 +52,28 @@ def of_floats(sample, function=None):
 def weighted_gradient(f, weights):
     """The gradient of a weighted sum of f's results, by all of its arguments."""
     return lambda *xs: list(gt.grad(lambda xs: inner(weights, f(*xs)))(xs))
+
+
+@contextlib.contextmanager
+def watching(*values, **settings):
+    """`with watching(3.0) as (tape, x):` records on new tensors with these values."""
+    tensors = [gt.constant(value) for value in values]
+    with gt.GradientTape(**settings) as tape:
+        tape.watch(tensors)
+        yield tape, *tensors
+
+
+def sum_gradient(f):
+    """The gradient of the sum of f's elements. For an elementwise f, its derivative."""
+    return gt.grad(lambda x: np.sum(f(x)))
+
+
+_op_numbers = itertools.count()
+
+
+def new_op(kernel, rule=None, *, kind="other", **rule_traits):
+    """A user's op, under a name that no other test has."""
+    name = f"UserOp{next(_op_numbers)}"
+    if rule:
+        gt.register_gradient(name, **rule_traits)(rule)
+    return gt.register_op(name, kernel, kind=kind)
