@@ -114,9 +114,9 @@ def real_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     return (grad,)
 
 
-@builtin_rule("Imag", saves="none", discards=False)
+@builtin_rule("Imag", saves="none")
 def imag_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    return (grad * 1j,)
+    return (grad * 1j if op.inputs[0].dtype.kind == "c" else flat(grad),)
 
 
 @builtin_rule("Absolute", saves="inputs", discards=False)

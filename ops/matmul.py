@@ -51,7 +51,8 @@ def _large_matmul(a: Array, b: Array) -> Array:
 def _matmul(a: Array, b: Array) -> Array:
     try:
         if 0 < a.ndim <= 2 and 0 < b.ndim <= 2:
-            return a.dot(b)  # the same result, with half the overhead
+            # `dot` has half the overhead, but takes a lone 0 times NaN or infinity to be 0.
+            return a.dot(b) if a.size > 1 and b.size > 1 else a @ b
     except (AttributeError, ValueError):
         pass  # the general route explains what is wrong
     return _large_matmul(a, b)

@@ -7,7 +7,9 @@ seed. NaN survives all arithmetic, so exact zeros in the probe mark what was dis
 sweep then clears those elements.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
@@ -52,8 +54,9 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
     with np.errstate(all="ignore"), using(stack if listeners else stack.for_arrays()):
         values = list(seeds) if listeners else [seed._value for seed in seeds]
         # A NaN may show only in a higher derivative, and by then it is too late to look.
-        if any(each.differentiates for each in listeners) and _may_discard(plan):
-            gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=False)), values)
+        nested = any(each.differentiates for each in listeners)
+        if nested and ((thorough := _hides_a_pole(plan)) or _may_discard(plan)):
+            gradients = _run(MaskedSweep(plan, probe(plan, values, thorough)), values)
         else:
             gradients = _run(Sweep(plan), values)
         found = [gradient for gradient in gradients if gradient is not None]
@@ -74,6 +77,12 @@ def found_nan(values: Sequence[Array]) -> bool:
     """Whether there may be a NaN among the tensors: under `vmap`, in any example."""
     with using(current().undifferentiated()), np.errstate(all="ignore"):
         return bool(values) and bool(holds_nan(*values))
+
+
+def _hides_a_pole(plan: Plan) -> bool:
+    """Whether a finite slope may have an infinite derivative, as that of x**1.5 has at 0."""
+    exponents = [op.inputs[1] for op in plan.operations if op.op_name == "Power"]
+    return not all(type(y) in (int, float) and y % 1 == 0 for y in exponents)
 
 
 def _may_discard(plan: Plan) -> bool:
@@ -111,6 +120,13 @@ class Probe(Sweep):
         self.counts: dict[int, list[Array]] = {}
         self.product_counts: dict[int, Array] = {}
 
+    def add(self, tensor_id: int, gradient: Array) -> None:
+        # A complex element counts as a whole. Were only one part marked, a rule that swaps the
+        # parts could drop the mark on its way to a real input.
+        if gradient.dtype.kind == "c":
+            gradient = select(gradient != 0, _nans(gradient), 0)
+        super().add(tensor_id, gradient)
+
     def step(self, op: ForwardOperation) -> None:
         if not self.whole.isdisjoint(op.output_ids):
             if len(op.outputs) == 1 and not self.plan.registry.lookup(op.op_name).discards:
@@ -130,7 +146,9 @@ class Probe(Sweep):
             return run(op, rule, upstreams)  # no slopes, so nothing here to clear
 
         if kind == "elementwise" or (kind == "reduction" and not rule.foreign):
-            reached = upstreams[0] if kind == "elementwise" else sum_gradient(op, upstreams[0])[0]
+            reached = functools.reduce(operator.add, [x for x in upstreams if x is not None])
+            if kind == "reduction":
+                (reached,) = sum_gradient(op, reached)
             marks = [reached] * len(op.inputs)
             if rule.discards and not rule.foreign:
                 chosen = run(op, rule, upstreams)
@@ -200,7 +218,8 @@ class MaskedSweep(Sweep):
 
 
 def _nans(like: Array) -> Array:
-    return np.broadcast_to(np.array(np.nan, like.dtype), like.shape)
+    nan = complex(np.nan, np.nan) if like.dtype.kind == "c" else np.nan
+    return np.broadcast_to(np.array(nan, like.dtype), like.shape)
 
 
 def _ones(like: Array) -> Array:
