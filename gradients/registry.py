@@ -116,10 +116,12 @@ class GradientRegistry:
 
 
 def _make_rule(backward: Callable[..., Any] | None, **traits: Any) -> Rule:
+    if isinstance(traits.get("saves"), list):
+        traits["saves"] = tuple(traits["saves"])
     rule = Rule(backward, **traits)
     if backward is not None and not callable(backward):
         raise TypeError(f"A gradient rule must be a function, not a {type(backward).__name__}.")
-    if isinstance(rule.saves, str) and rule.saves not in _SAVES:
+    if not isinstance(rule.saves, tuple | Mapping) and rule.saves not in _SAVES:
         raise ValueError(f"saves={rule.saves!r} is not one of {_SAVES}, or a tuple of positions.")
     return rule
 

@@ -7,7 +7,7 @@ A one-off computation keeps nothing, and a size that stops recurring is given ba
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -97,15 +97,17 @@ def end_round() -> None:
     _pooled = sum(nbytes * len(shelf.loans) for nbytes, shelf in list(_shelves.items()))
 
 
+def ufunc_dtypes(inputs: Iterable[Any], outputs: int = 1) -> tuple[Any, ...]:
+    """The argument of `ufunc.resolve_dtypes`, where int, float and complex are weakly typed."""
+    dtypes = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs]
+    return (*dtypes, *[None] * outputs)
+
+
 def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
     """A large kernel that runs a ufunc into a reused buffer."""
 
     def kernel(*inputs: Any) -> Any:
-        # Python's int, float and complex stand for weakly typed numbers here.
-        dtypes = [
-            np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs
-        ]
-        dtype = ufunc.resolve_dtypes((*dtypes, None))[-1]
+        dtype = ufunc.resolve_dtypes(ufunc_dtypes(inputs))[-1]
         return ufunc(*inputs, out=empty(np.broadcast(*inputs).shape, dtype))
 
     return kernel

@@ -61,9 +61,10 @@ def _clean(entry: Any) -> Any:
         return slice(*[None if bound is None else operator.index(bound) for bound in bounds])
     if isinstance(entry, np.integer):
         return int(entry)
-    if isinstance(entry, list | tuple | range) and len(entry) == 0:
-        return np.zeros(0, np.intp)
-    array = None if isinstance(entry, str) else operand(entry)
+    is_array = hasattr(entry, "__array__") or isinstance(entry, float | list | tuple | range)
+    array = operand(entry) if is_array else None
+    if array is not None and array.size == 0 and isinstance(entry, list | tuple | range):
+        return np.zeros(array.shape, np.intp)  # an empty list has no dtype of its own
     if array is None or array.dtype.kind not in "biu":
         raise IndexError(
             f"An index got {type(entry).__name__ if array is None else array.dtype} values. Use "

@@ -14,7 +14,7 @@ from gradtape.ops.index import ARRAY, Template, fill, parse, selected_shape
 from gradtape.ops.op import OPS, Array, Shape
 from gradtape.ops.shapes import broadcast_to
 from gradtape.ops.tensor import Tensor
-from gradtape.ops.values import cast, operand
+from gradtape.ops.values import cast, is_python_integers, operand
 
 
 class Piece(NamedTuple):
@@ -43,6 +43,12 @@ def _get_item(x: Array, *arrays: Array, index: Template) -> Array:
 def _set_item(x: Array, values: Array, *arrays: Array, index: Template) -> Array:
     result = buffers.empty(x.shape, x.dtype)
     result[...] = x
+    if any(array.ndim > 1 for array in arrays):
+        # NumPy writes in memory order, which would decide who wins where an index repeats.
+        values, arrays = (
+            np.asarray(values, order="C"),
+            tuple(np.array(a, order="C") for a in arrays),
+        )
     result[fill(index, arrays)] = values
     return result
 
@@ -76,6 +82,8 @@ def _add_at(total: Array, index: Template, arrays: Sequence[Array], values: Arra
         places = (inverse[:, None] * width + np.arange(width)).reshape(-1)
         total[unique] += np.bincount(places, values.reshape(-1)).reshape(-1, *total.shape[1:])
         return None
+    if values.size <= min(256, total.size // 256):  # too few to drift, or to pay for the numbering
+        return np.add.at(total, fill(index, arrays), values)
     places = flat_positions(total.shape, index, arrays).reshape(-1)
     if places.size * 16 < total.size:
         unique, inverse = np.unique(places, return_inverse=True)
@@ -238,13 +246,15 @@ class Updates:
         piece = Piece(self._fitted(values, "add"), self._index, self._arrays)
         return self._x + scatter([piece], self._x.shape)
 
-    def _fitted(self, values: Array, call: str) -> Array:
-        values, dtype = operand(values), self._x.dtype
+    def _fitted(self, given: Array, call: str) -> Array:
+        values, dtype = operand(given), self._x.dtype
         if _GENERALITY[values.dtype.kind] > _GENERALITY[dtype.kind]:
             raise TypeError(
                 f"t.at[i].{call} got {values.dtype} values for a {dtype} tensor, which cannot hold "
                 f"them. Convert the tensor first, with t.astype(np.{values.dtype})."
             )
+        if is_python_integers(given, values):
+            values = np.array(given, dtype)  # which refuses those that do not fit
         values = values if values.dtype == dtype else cast(values, dtype)
         shape = selected_shape(self._x.shape, *map(np.shape, self._arrays), index=self._index)
         while values.ndim > len(shape) and values.shape[0] == 1:

@@ -14,6 +14,7 @@ from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import cast, identity
 
 Method = Callable[..., Any]
+_NUMBERS_AND_LISTS = (int, float, complex, list, tuple, range)
 
 _ARITHMETIC: dict[str, Method] = {
     "add": elementwise.add,
@@ -49,7 +50,8 @@ def _reflected(operator: Method) -> Method:
 
 def _equality(compare: Method) -> Method:
     def method(self: Tensor, other: Any) -> Array:
-        return NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+        is_numeric = hasattr(other, "__array__") or isinstance(other, _NUMBERS_AND_LISTS)
+        return compare(self, other) if is_numeric else NotImplemented
 
     return method
 

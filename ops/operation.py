@@ -45,11 +45,22 @@ class Unsaved:
     def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             "A gradient rule read a value that was not saved. Widen saves= in register_gradient, "
             "and keep an override active during the forward pass too."
         )
+
+    __array__ = __bool__ = __float__ = __getitem__ = __neg__ = __abs__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        # By default `x == 0` would be False, and the rule's answer silently wrong.
+        return self._refuse() if isinstance(other, int | float | complex) else self is other
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<not saved: {self.dtype}{list(self.shape)}>"

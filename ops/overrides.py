@@ -9,10 +9,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gradtape.ops import nest, values
-from gradtape.ops.buffers import pooled
+from gradtape.ops.buffers import pooled, ufunc_dtypes
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.listeners import current
-from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.tensor import NotNumbers, Tensor, wrap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -124,13 +124,10 @@ def _with_keywords(
         raise Unsupported(f"the argument {next(iter(others))}=")
     if dtype is not None or casting != "same_kind":
         inputs = [values.weak_operand(x) for x in inputs]
-        given = [
-            np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs
-        ]
         # `dtype` names the result. NumPy knows which inputs give that, and what may be cast.
         signature = (None,) * ufunc.nin + (dtype,) * ufunc.nout
         loop = ufunc.resolve_dtypes(
-            (*given, *[None] * ufunc.nout), signature=signature, casting=casting
+            ufunc_dtypes(inputs, ufunc.nout), signature=signature, casting=casting
         )
         inputs = list(map(values.cast, inputs, loop))
     if where is True:
@@ -157,6 +154,8 @@ def _call(key: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return implementation(*args, **kwargs)
     except Unsupported as reason:
         missing = str(reason)
+    except NotNumbers:  # as in np.where(t > 0, "up", "down")
+        missing = "None, text or other objects among its arrays"
     return _run_untracked(function, args, kwargs, missing)
 
 

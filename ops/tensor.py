@@ -31,11 +31,15 @@ class Tensor:
 
     def __init__(self, value: Any, dtype: Any = None) -> None:
         self._tapes = ()
-        self._value = np.array(as_numeric(value, "Tensor"), dtype)
+        self._value = as_numeric(np.array(as_numeric(value, "Tensor"), dtype), "Tensor")
         self.id = next_id()
 
     def __del__(self) -> None:
-        for tape in self._tapes:
+        try:
+            tapes = self._tapes
+        except AttributeError:  # the constructor was called wrongly, and never ran
+            return
+        for tape in tapes:
             tape.delete_trace(self.id)
 
     @property
@@ -204,6 +208,10 @@ def is_trainable(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fc"
 
 
+class NotNumbers(TypeError):
+    """A value holds text, dates or other objects, which no tensor can."""
+
+
 def as_numeric(value: Any, call: str) -> np.ndarray[Any, Any]:
     """A plain ndarray of numbers, refusing the types whose meaning that would change."""
     if type(value) is not np.ndarray:
@@ -215,7 +223,7 @@ def as_numeric(value: Any, call: str) -> np.ndarray[Any, Any]:
             )
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
-        raise TypeError(
+        raise NotNumbers(
             f"{call} got a {type(value).__name__} with dtype {array.dtype}. Pass numbers, "
             "arrays of numbers or tensors."
         )

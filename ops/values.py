@@ -52,6 +52,12 @@ def weak_operand(x: Any) -> Array:
     return x if type(x) in PYTHON_NUMBERS else operand(x)
 
 
+def is_python_integers(value: Any, as_operand: Array) -> bool:
+    """Whether this is an int or a list of them, which take any dtype that can hold them."""
+    is_plain = isinstance(value, int | list | tuple) and type(as_operand) is np.ndarray
+    return is_plain and as_operand.dtype.kind in "iu"
+
+
 def array(values: Any, dtype: Any = None, *, ndmin: int = 0) -> Tensor:
     """Like `np.array`, but gradients flow to any tensors among the values."""
     if holds_tensor(values):

@@ -9,7 +9,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array
 from gradtape.ops.tensor import Tensor, is_trainable, next_id
-from gradtape.ops.values import array, operand, unchanged
+from gradtape.ops.values import array, is_python_integers, operand, unchanged
 
 _assigned = primitive("Assign", unchanged, kind="elementwise", arity=1, differentiable=False)
 
@@ -93,6 +93,8 @@ class Variable(Tensor):
             )
         if given.dtype == self.dtype:
             return given
+        if is_python_integers(value, given) and self.dtype.kind != "b":
+            return np.array(value, self.dtype)  # which refuses those that do not fit
         if isinstance(value, Tensor) or not np.can_cast(given.dtype, self.dtype, "same_kind"):
             raise ValueError(
                 f"Variable.{call} got {given.dtype} for a {self.dtype} variable. Convert it with "
@@ -108,6 +110,7 @@ class Variable(Tensor):
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __imatmul__ = _refuse_in_place
     __ifloordiv__ = __imod__ = __iand__ = __ior__ = __ixor__ = _refuse_in_place
+    __ilshift__ = __irshift__ = _refuse_in_place
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self.numpy(), self.trainable, self.name)
