@@ -158,7 +158,11 @@ class GradientTape:
     def why_none(self, target: Any, source: Tensor) -> str | None:
         """Where the path from a source to a target broke, or None if it is whole."""
         targets = tensor_leaves(target, "why_none", "target")
-        (source,) = tensor_leaves([source], "why_none", "source")
+        if not isinstance(source, Tensor):
+            raise TypeError(
+                f"why_none got a {type(source).__name__} as source. Ask about one source at a "
+                "time, a tensor or a variable."
+            )
         return (self._remains or Wiring(self._tape)).why_none(targets, source)
 
     # Ways to look at the tape. None uses it up, and `gradtape.explain` loads on first use.

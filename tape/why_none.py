@@ -79,17 +79,18 @@ def _describe(cut: str) -> str:
 
 
 def _why_unreached(cuts: list[str], target_is_tracked: bool) -> str:
+    unrecorded = (
+        "was computed outside the block, before the source was watched, or from nothing that is "
+        "watched (as is the derivative of a linear function)."
+    )
     if cuts:
         return (
             f"The path from the source breaks at {'; or at '.join(cuts)}. No gradient flows "
             "there, and no recorded op leads on to the target."
-        )
+        ) + ("" if target_is_tracked else f" Or else the target {unrecorded}")
     if target_is_tracked:
         return (
             "The target does not depend on the source through any recorded op. Either the source "
             "is unused, or it was used before it was watched."
         )
-    return (
-        "The target was not recorded. It was computed outside the block, before the source was "
-        "watched, or from nothing that is watched (as is the derivative of a linear function)."
-    )
+    return f"The target was not recorded. It {unrecorded}"
