@@ -98,7 +98,7 @@ def test_looking_and_leaving_on_purpose_are_allowed():
     ("call", "name"),
     [
         (lambda t: np.histogram_bin_edges(t), "np.histogram_bin_edges"),
-        (lambda t: np.spacing(t), "np.spacing"),
+        (np.frompyfunc(math.sin, 1, 1), r"sin \(vectorized\)"),
         (lambda t: np.where([True, False], t, [None]), "np.where .* None, text"),
         (lambda t: np.sin(t, signature="d->d"), "signature="),
         (lambda t: np.stack([t, t], casting="no"), "casting="),
