@@ -217,6 +217,8 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
             floats = [t for t, x in zip(tangents, inputs, strict=False) if is_trainable(x.dtype)]
             return nest.flatten(returned[2](*floats))
 
+        # The gradient checker repeats this call, to judge the rule apart from its surroundings.
+        rule.call = with_custom_gradient, args, kwargs  # type: ignore[attr-defined]
         return with_rule(body, inputs, results, rule, tangent_rule if returned[2:] else None)
 
     return with_custom_gradient
