@@ -7,17 +7,19 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gradtape.gradcheck.derivatives import recorded
 from gradtape.gradcheck.report import Failure, Report
-from gradtape.gradcheck.subject import Subject
+from gradtape.gradcheck.subject import Call, Subject
 from gradtape.gradients.registry import registry
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.listeners import Stack, current
 from gradtape.ops.op import Attrs, Op
+from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, is_trainable, unwrap, wrap
 from gradtape.tape import Tape
 
@@ -38,7 +40,13 @@ class _Step:
     def name(self) -> str:
         return str(self.attrs.get("function_name", self.op.name))
 
-    def subject(self, needs: Sequence[bool]) -> Subject:
+    def subject(self, needs: Sequence[bool]) -> Subject | None:
+        """Return this op as a function of the inputs in `needs`, if it can be run again."""
+        if self.op.name == "CustomGradient":  # its kernel only hands on what its function gave
+            if not hasattr(self.attrs["rule"], "call"):
+                return None
+            f, args, kwargs = self.attrs["rule"].call
+            return Call("check_gradient", partial(f, **kwargs), args).subject()
         moving = [i for i, needed in enumerate(needs) if needed]
 
         def run(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -83,14 +91,11 @@ def blame(subject: Subject, failure: Failure, check: Callable[[Subject], Report]
     tape, tensors = _StepTape(), [wrap(array) for array in subject.arrays]
     outputs = recorded(subject, tensors, tape)
     sources = [x for x, name in zip(tensors, subject.names, strict=True) if name == failure.input]
-    records = tape.plan(outputs, sources or tensors).operations
-    # Users' rules are the likelier suspects. The sort is stable, so the rest stay in order.
-    records.sort(key=lambda op: op.op_name in registry and not registry.lookup(op.op_name).foreign)
-
     cuts = sorted({how for hows in tape.cuts.values() for how in hows} & _DELIBERATE_CUTS)
 
     tries: Counter[tuple[str, str]] = Counter()
-    for record in records:
+    untried: dict[str, Failure] = {}
+    for record in _suspects(tape, outputs, sources or tensors):
         step = tape.steps.get(record.output_ids[0])
         if step is None or tries[step.name, step.location] >= _TRIES_PER_LINE:
             continue
@@ -98,10 +103,27 @@ def blame(subject: Subject, failure: Failure, check: Callable[[Subject], Report]
         blamed = replace(failure, op=step.name, location=step.location)
         if len(tape.steps) == 1 and not cuts:
             return blamed
-        for own in check(step.subject(record.needs)).failures[:1]:
+        if (alone := step.subject(record.needs)) is None:
+            untried.setdefault(step.name, blamed)
+        elif own := check(alone).failures:
             # Seen through the other ops, the mistake may have been past recognising.
-            return replace(blamed, cause=own.cause, advice=own.advice)
+            return replace(blamed, cause=own[0].cause, advice=own[0].advice)
+    if untried:
+        return untried.popitem()[1] if len(untried) == 1 else failure
     if cuts:
         advice = f"Each op's rule is right, but no gradient flows through {' or '.join(cuts)}."
         return replace(failure, cause="cut path", advice=advice)
     return failure
+
+
+def _suspects(tape: Tape, targets: list[Tensor], sources: list[Tensor]) -> list[ForwardOperation]:
+    """Return the records between the sources and the targets, those with a user's rule first."""
+    wanted, records = {target.id for target in targets}, []
+    for record in reversed(tape.plan(targets, sources).operations):
+        if not wanted.isdisjoint(record.output_ids):
+            wanted.update(record.input_ids)
+            records.append(record)
+    rules = registry.table()
+    return sorted(
+        records[::-1], key=lambda op: op.op_name in rules and not rules[op.op_name].foreign
+    )

@@ -18,6 +18,7 @@ from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, unwrap, wrap
 from gradtape.ops.values import zeros
 from gradtape.tape import Tape
+from gradtape.transforms.forward import jvp
 
 
 class _Inspector(GradientRegistry):
@@ -102,6 +103,17 @@ def pullback(subject: Subject, arrays: Sequence[Array]) -> ArrayMap:
     return pull
 
 
+def pushforward(subject: Subject, arrays: Sequence[Array]) -> ArrayMap:
+    """Return the map from the inputs' tangents at `arrays` to those of the outputs."""
+
+    def push(tangents: Sequence[Array]) -> list[Array]:
+        with _as_failure():
+            _, pushed = jvp(subject.run, [list(map(wrap, arrays))], [list(map(wrap, tangents))])
+        return [np.asarray(unwrap(tangent)) for tangent in pushed]
+
+    return push
+
+
 def differentiated(subject: Subject, rng: np.random.Generator) -> Subject:
     """Return the subject's gradient, as a function of its inputs and of its upstreams."""
     count, results = len(subject.arrays), subject.forward(subject.arrays)
@@ -122,4 +134,7 @@ def differentiated(subject: Subject, rng: np.random.Generator) -> Subject:
     )
 
 
-MODES: dict[str, Callable[[Subject, Sequence[Array]], ArrayMap]] = {"reverse": pullback}
+MODES: dict[str, Callable[[Subject, Sequence[Array]], ArrayMap]] = {
+    "reverse": pullback,
+    "forward": pushforward,
+}

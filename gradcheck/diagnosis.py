@@ -172,23 +172,27 @@ class Diagnosis:
         """Try the rule with its upstream, its result or both conjugated or transposed."""
         inputs, outputs = self._function.inputs, self._function.outputs
         upstream, gradient = compare.upstreams[0], compare.gradients[0]
-        repairs: list[tuple[Callable[[Array], Array], Cause]] = [
-            (np.conj, ("missing conjugate", "For a holomorphic f the rule is g * conj(f'(z)).")),
-            (_transposed, ("transposed", "The gradient or the upstream needs a transpose.")),
-            (np.flip, ("reversed", "The rule runs along an axis in the wrong direction.")),
-        ]
-        for change, cause in repairs:
+
+        def repairs(change: Callable[[Array], Array]) -> list[bool]:
+            """Tell if it helps to change the upstream, the result, and both."""
             other = compare.claim.apply(_changed(outputs, upstream, change))
-            for repaired in (other, *(_changed(inputs, g, change) for g in (gradient, other))):
-                if self._fits(repaired[self._slots]):
-                    yield cause
-        jacobians = self._jacobians()
-        if jacobians is not None:
+            tries = other, _changed(inputs, gradient, change), _changed(inputs, other, change)
+            return [self._fits(repaired[self._slots]) for repaired in tries]
+
+        if any(repairs(np.conj)):
+            yield "missing conjugate", "For a holomorphic f the rule is g * conj(f'(z))."
+        if any(repairs(_transposed)):
+            yield "transposed", "The gradient or the upstream needs a transpose."
+        *reversed_one, untransposed = repairs(np.flip)  # reversing both transposes a convolution
+        if any(reversed_one):
+            yield "reversed", "The gradient is in reverse order."
+        if (jacobians := self._jacobians()) is not None:
             rows = jacobians[0]
             if self._fits(upstream @ rows):
                 yield "not linear", "The rule is right for one output at a time, but not for a sum."
-            if len(rows) == len(rows.T) and self._fits(rows @ upstream):
-                yield "transposed", "The rule applies the Jacobian, and should apply its transpose."
+            untransposed |= len(rows) == len(rows.T) and self._fits(rows @ upstream)
+        if untransposed:
+            yield "transposed", "The rule applies the Jacobian, and should apply its transpose."
         for which, name in enumerate(inputs.names):
             shift = inputs.starts[which] - inputs.starts[self._which]
             if inputs.sizes[which] == self._size and self._fits(gradient[self._slots + shift]):

@@ -196,6 +196,59 @@ def test_second_order_catches_a_rule_that_cuts_its_own_gradient():
     assert (failure.order, failure.op) == (2, sin.op.name)
 
 
+def custom_sin(factor=1, tangent_factor=1):
+    @gt.custom_gradient
+    def my_sin(x, *, speed=1):
+        slope = speed * np.cos(speed * x)
+        return np.sin(speed * x), lambda g: factor * g * slope, lambda t: tangent_factor * t * slope
+
+    return my_sin
+
+
+def test_custom_gradients_are_judged_and_told_apart():
+    good, bad = custom_sin(), custom_sin(factor=-1)
+
+    def model(x):
+        hidden = good(x)
+        hidden = bad(hidden, speed=2) + x
+        return good(hidden)
+
+    assert report_on(good, X, order=2, modes=("reverse", "forward")).verdict == "pass"
+    (failure,) = report_on(model, X).failures
+    assert (failure.op, failure.cause) == ("my_sin", "sign")
+    assert failure.location.endswith("hidden = bad(hidden, speed=2) + x")
+
+
+def test_a_custom_gradient_of_the_wrong_shape():
+    @gt.custom_gradient
+    def shift(b):
+        return M + b, lambda g: g
+
+    (failure,) = report_on(shift, X[:4]).failures
+    assert (failure.op, failure.cause) == ("shift", "missing sum over a broadcast axis")
+
+
+def test_a_pass_through_is_blamed_when_all_else_is_right():
+    assert (
+        report_on(lambda x: np.exp(gt.grad_pass_through(np.round)(x)), X).failures[0].op == "round"
+    )
+
+
+@pytest.mark.parametrize("x", [X, X.astype(np.float32), np.linspace(-3, 3, 500)], ids=len)
+def test_forward_mode_is_judged_apart_from_reverse(x):
+    assert report_on(custom_sin(), x, modes=["forward"]).verdict == "pass"
+    bad = custom_sin(tangent_factor=1.001)
+    assert report_on(bad, x).verdict == "pass"
+    (failure,) = report_on(lambda x: np.exp(bad(x)), x, modes=("reverse", "forward")).failures
+    assert (failure.mode, failure.op, failure.cause) == ("forward", "my_sin", "constant factor")
+
+
+def test_forward_mode_catches_a_wrongly_declared_kind():
+    op = op_with_rule(np.sin, lambda g, x: g * np.cos(x), kind="linear")
+    assert report_on(op, X).verdict == "pass"
+    assert report_on(op, X, modes=["forward"]).verdict == "fail"
+
+
 def test_a_seed_repeats_its_report():
     assert str(report_on(bad_sin, np.tile(X, 50), seed=5)) == str(
         report_on(bad_sin, np.tile(X, 50), seed=5)

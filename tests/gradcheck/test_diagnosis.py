@@ -17,6 +17,8 @@ CAUSES = {
     "wrong_matrix_not_transposed": "transposed",
     "wrong_transpose_forgotten": "transposed",
     "wrong_reshape_for_transpose": "transposed",
+    "wrong_cumsum_not_reversed": "transposed",
+    "wrong_roll_wrong_way": "transposed",
     "wrong_flip_forgotten": "reversed",
     "wrong_swapped_inputs": "swapped inputs",
     "wrong_unbroadcast_by_mean": "missing sum over a broadcast axis",
