@@ -6,6 +6,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from gradtape.ops import nest
+from gradtape.ops.listeners import current, using
 from gradtape.ops.shapes import moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import zeros
@@ -127,6 +128,7 @@ class GradientTape:
         """
         targets, leaves = self._checked("jacobian", target, sources, unconnected_gradients)
         with self._spending():
+            self._check_finite(targets, leaves)
             rows = tape_jacobian.jacobians(self._tape, targets, leaves)
         for y, blocks in zip(targets, rows, strict=True):
             for i, block in enumerate(blocks):
@@ -149,6 +151,7 @@ class GradientTape:
                 "and one source whose first axes are equally long; otherwise use jacobian."
             )
         with self._spending():
+            self._check_finite([target], [source])
             result = tape_jacobian.batch_jacobian(self._tape, target, source)
         if result is None:
             result = self._unconnected([target], source, target.shape[1:], unconnected_gradients)
@@ -224,6 +227,12 @@ class GradientTape:
         seeds = _seeds(target, targets, output_gradients)
         listing = self._listing(call, targets + leaves)
         return Steps(listing, self._tape.plan(targets, leaves), seeds, sources)
+
+    def _check_finite(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """For a debug tape: a NaN or infinity anywhere in a Jacobian shows in the gradient too."""
+        if self.debug:
+            with using(current().undifferentiated()):
+                self._tape.compute_gradient(targets, sources)
 
     def _is_emptied(self) -> bool:
         return self._remains is not None and not self._tape.producers

@@ -44,7 +44,9 @@ class DebugTape(Tape):
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
     ) -> tuple[Tensor, ...]:
         outputs = super().handle(op, inputs, attrs, outer)
-        if any(map(self.tracks, outputs)):
+        if op.name == "StopGradient" and self.should_record(inputs):
+            self.notes.stopped[outputs[0].id] = inputs[0].id
+        elif any(map(self.tracks, outputs)):
             # By now the results of earlier lines have been assigned, so they have names.
             frame = users_frame()
             plain_names = self.notes.look_around(self, frame, 0)

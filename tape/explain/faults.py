@@ -50,7 +50,8 @@ def forward_fault(listing: Listing, plan: Plan) -> Fault | None:
         if culprit is None:
             heading = f"{record.op_name} made {_kind(value.array, bad)} in the forward pass"
             break
-        value, bad = culprit
+        position, bad = culprit
+        value = listing.stopped_value(record.stored.input_ids[position]) or record.inputs[position]
     else:
         heading = f"{value.name} held {_kind(value.array, bad)} before the tape read it"
 
@@ -63,8 +64,8 @@ def forward_fault(listing: Listing, plan: Plan) -> Fault | None:
 
 def _bad_input(
     record: Record, output: Value, bad: Array, registry: GradientRegistry
-) -> tuple[Value, Array] | None:
-    """An input whose own bad elements flow into these elements of the output."""
+) -> tuple[int, Array] | None:
+    """The position of an input, and its bad elements that flow into these of the output."""
     suspects = tuple(is_trainable(x.dtype) and not is_finite(x.array) for x in record.inputs)
     ids = tuple(range(-len(suspects), 0))  # constants have no ids of their own
     op = record.stored._replace(
@@ -79,12 +80,12 @@ def _bad_input(
     except LookupError:  # with no rule to ask, any element may matter
         flows = [True] * len(ids)
     found = [
-        (x, mask)
-        for x, suspect, flow in zip(record.inputs, suspects, flows, strict=True)
-        if suspect and (mask := _worst(x.array, among=flow)).any()
+        (position, mask)
+        for position, array in enumerate(op.inputs)
+        if suspects[position] and (mask := _worst(array, among=flows[position])).any()
     ]
     # A NaN always spreads, whereas an infinity beside it may be an innocent mask.
-    return max(found, key=lambda each: np.isnan(each[0].array[each[1]]).any(), default=None)
+    return max(found, key=lambda each: np.isnan(op.inputs[each[0]][each[1]]).any(), default=None)
 
 
 def _reaching(plan: Plan, seed: Array) -> list[Array]:

@@ -19,7 +19,7 @@ _MATMUL = {
     (1, 2): ("y @ grad", "np.outer(x, grad)"),
     (2, 2): ("grad @ y.T", "x.T @ grad"),
 }
-_PARAMETER = re.compile(r"(?<![\w.])(grad|out|x|y|z)\b(?!=[^=])")
+_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*\b(?!=[^=])")  # neither an attribute nor a keyword
 
 
 def formula(record: Record, rule: Rule, position: int) -> str | None:
@@ -29,7 +29,10 @@ def formula(record: Record, rule: Rule, position: int) -> str | None:
     if usual := _usual_case(record, position):
         return usual
     row = getattr(rule.backward, "formulas", None)
-    return _expression(row[position]) if row and row[position] else None
+    if not (row and row[position]):
+        return None
+    settings = {name: repr(value) for name, value in record.attrs.items()}
+    return filled_in(_expression(row[position]), settings)
 
 
 def _usual_case(record: Record, position: int) -> str | None:
@@ -40,6 +43,8 @@ def _usual_case(record: Record, position: int) -> str | None:
         return "grad * y * x ** (y - 1)"
     if name == "Absolute":
         return "grad * np.sign(x)"
+    if name == "Transpose" and record.attrs["axes"] == (1, 0):
+        return "grad.T"
     if name == "Reshape":
         return f"np.reshape(grad, {first.shape})"
     if name == "Sum":
@@ -51,23 +56,21 @@ def _usual_case(record: Record, position: int) -> str | None:
 
 def filled_in(expression: str, words: Mapping[str, str]) -> str:
     """A formula with other text in the place of its parameters."""
-    return _PARAMETER.sub(lambda match: words.get(match[0], match[0]), expression)
+    return _NAME.sub(lambda match: words.get(match[0], match[0]), expression)
 
 
 def parameters(expression: str) -> set[str]:
     """Which of `grad`, `x`, `y`, `z` and `out` a formula uses."""
-    return set(_PARAMETER.findall(expression))
+    return {"grad", "x", "y", "z", "out"}.intersection(_NAME.findall(expression))
 
 
-def rule_source(op_name: str, rule: Rule) -> str:
+def rule_source(record: Record, rule: Rule) -> str:
     """The code of a rule. For a row of the table of derivatives, that is the row."""
-    if rule.backward is None:
-        return f"registry.not_differentiable({op_name!r})"
     row = getattr(rule.backward, "formulas", None)
     if row is None:
-        return _source(rule.backward)
+        return _source(_own_rule(record) or rule.backward)
     named = [each for each in dict.fromkeys(row) if each and each.__name__ != "<lambda>"]
-    entries = [f'"{op_name}"']
+    entries = [f'"{record.op_name}"']
     entries += [
         each.__name__ if each in named else _source(each) if each else "None" for each in row
     ]
@@ -77,7 +80,15 @@ def rule_source(op_name: str, rule: Rule) -> str:
     return "\n\n".join([*map(_source, named), call])
 
 
-def _source(function: Callable[..., Any]) -> str:
+def _own_rule(record: Record) -> Any:
+    """The `grad_fn` that a `custom_gradient` function returned, if this is its record."""
+    wrapper = record.attrs.get("rule")
+    if not inspect.isfunction(wrapper):
+        return None
+    return inspect.getclosurevars(wrapper).nonlocals.get("grad_fn", wrapper)
+
+
+def _source(function: Any) -> str:
     if node := _lambda_of(function):
         return ast.unparse(node)
     try:
@@ -89,7 +100,11 @@ def _source(function: Callable[..., Any]) -> str:
 def _expression(function: Callable[..., Any]) -> str:
     if node := _lambda_of(function):
         return ast.unparse(node.body)
-    return f"{function.__name__}({', '.join(inspect.signature(function).parameters)})"
+    arguments = [
+        f"{name}={name}" if each.kind is each.KEYWORD_ONLY else name
+        for name, each in inspect.signature(function).parameters.items()
+    ]
+    return f"{function.__name__}({', '.join(arguments)})"
 
 
 def _lambda_of(function: Callable[..., Any]) -> ast.Lambda | None:

@@ -10,12 +10,24 @@ from gradtape.explain.records import Record
 from gradtape.ops.op import Array
 
 
-def _at_zero(x: Array, **_: Any) -> Array:
+def _at_zero(x: Array, *_: Array, **__: Any) -> Array:
     return x == 0
 
 
 def _whole(x: Array, **_: Any) -> Array:
     return x % 1 == 0
+
+
+def _whole_but_not_zero(x: Array) -> Array:
+    return _whole(x) & (x != 0)
+
+
+def _halfway(x: Array, decimals: int = 0) -> Array:
+    return np.real(x) * 10.0**decimals % 1 == 0.5
+
+
+def _at_origin(x: Array, y: Array) -> Array:
+    return (x == 0) & (y == 0)
 
 
 def _divides(x: Array, y: Array) -> Array:
@@ -31,26 +43,26 @@ def _tied_for(extreme: Callable[..., Array]) -> Callable[..., Array]:
 
 
 _TIE = "a tie, so the gradient is shared evenly"
+_CORNER = "the corner at 0, where the slope is taken as 0"
 _JUMP = "a jump, which the gradient ignores"
 # For each op: which elements are on the kink, given the inputs and attrs, and what is done there.
 KINKS: dict[str, tuple[Callable[..., Array], str]] = {
-    "Absolute": (_at_zero, "the corner at 0, where the slope is taken as 0"),
-    "Relu": (_at_zero, "the corner at 0, where the slope is taken as 0"),
-    "Maximum": (np.equal, _TIE),
-    "Minimum": (np.equal, _TIE),
+    **dict.fromkeys(["Absolute", "Fabs", "CopySign", "Relu"], (_at_zero, _CORNER)),
+    **dict.fromkeys(["Hypot", "Arctan2"], (_at_origin, _CORNER)),
+    "Norm": (lambda x, axis, **_: ~x.any(axis=axis), _CORNER),
+    **dict.fromkeys(["Maximum", "Minimum", "Fmax", "Fmin"], (np.equal, _TIE)),
     "Max": (_tied_for(np.max), _TIE),
     "Min": (_tied_for(np.min), _TIE),
     "Clip": (
         lambda x, low, high: (x == low) | (x == high),
         "a bound, where the slope is taken as 1",
     ),
-    "Sign": (_at_zero, _JUMP),
-    "Floor": (_whole, _JUMP),
-    "Ceil": (_whole, _JUMP),
-    "Trunc": (lambda x: _whole(x) & (x != 0), _JUMP),
-    "Rint": (lambda x: x % 1 == 0.5, _JUMP),
-    "Remainder": (_divides, _JUMP),
-    "FloorDivide": (_divides, _JUMP),
+    **dict.fromkeys(["Sign", "Heaviside"], (_at_zero, _JUMP)),
+    **dict.fromkeys(["Floor", "Ceil"], (_whole, _JUMP)),
+    **dict.fromkeys(["Trunc", "Fraction"], (_whole_but_not_zero, _JUMP)),
+    **dict.fromkeys(["Rint", "Round"], (_halfway, _JUMP)),
+    **dict.fromkeys(["Remainder", "FloorDivide"], (_divides, _JUMP)),
+    "Fmod": (lambda x, y: _divides(x, y) & (x != 0), _JUMP),
 }
 
 
@@ -62,8 +74,6 @@ def kink_of(record: Record) -> str | None:
     is_on, convention = KINKS[record.op_name]
     # A Python number was compared in the precision of the arrays beside it.
     arrays = [x.array.item() if x.is_literal else x.array for x in record.inputs]
-    if record.op_name == "Rint" and record.inputs[0].dtype.kind == "c":
-        return None
     with np.errstate(all="ignore"):
         on = np.asarray(is_on(*arrays, **record.attrs))
     if not on.any():

@@ -1,11 +1,13 @@
 """Finding the user's code on the call stack, and the names that it gave to its arrays."""
 
+import inspect
+import itertools
 import linecache
 import sys
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType, GetSetDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from gradtape.ops.tensor import Tensor
 
 _NOT_THE_USERS = {"gradtape", "numpy", "contextlib"}
 _MOST_OBJECTS = 2000  # that one search looks at
-_MOST_ITEMS = 200  # in a container that is worth opening
+_MOST_ITEMS = 200  # of one container
 
 
 class SourceLine(NamedTuple):
@@ -34,9 +36,9 @@ class SourceLine(NamedTuple):
         return f"{self.place}: {self.text}" if self.text else self.place
 
 
-def users_frame() -> FrameType:
-    """The innermost frame that belongs neither to this library nor to NumPy."""
-    frame = sys._getframe()
+def users_frame(start: FrameType | None = None) -> FrameType:
+    """From a frame outwards, the first that belongs neither to this library nor to NumPy."""
+    frame = start or sys._getframe()
     while frame.f_back and _package_of(frame) in _NOT_THE_USERS:
         frame = frame.f_back
     return frame
@@ -62,7 +64,7 @@ def named_arrays(frame: FrameType, depth: int) -> Iterator[tuple[str, Array]]:
         if name in frame.f_globals:
             scope.setdefault(name, frame.f_globals[name])
     # Names with an underscore in front are private, or are a notebook's earlier outputs.
-    queue = deque((name, x, 0) for name, x in scope.items() if name[0] != "_" and name != "Out")
+    queue = deque((name, x, 0) for name, x in scope.items() if name[:1] != "_" and name != "Out")
     for _ in range(_MOST_OBJECTS):
         if not queue:
             return
@@ -78,11 +80,13 @@ def _parts(x: Any) -> list[tuple[str, Any]]:
     kind = type(x)
     if kind in (list, tuple):
         return [(f"[{i}]", part) for i, part in enumerate(x[:_MOST_ITEMS])]
-    if kind is dict and len(x) <= _MOST_ITEMS:
-        return [(f"[{key!r}]", part) for key, part in x.items() if type(key) in (str, int)]
+    if issubclass(kind, dict):
+        items = itertools.islice(dict.items(x), _MOST_ITEMS)
+        return [(f"[{key!r}]", part) for key, part in items if type(key) in (str, int)]
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return [(f".{field}", part) for field, part in zip(x._fields, x, strict=True)]
-    if kind.__dictoffset__ and not issubclass(kind, type | ModuleType):
+    has_own_dict = type(inspect.getattr_static(x, "__dict__", None)) is GetSetDescriptorType
+    if has_own_dict and not issubclass(kind, type | ModuleType):
         attributes = object.__getattribute__(x, "__dict__").items()
         return [(f".{key}", part) for key, part in attributes if not str(key).startswith("_")]
     return []

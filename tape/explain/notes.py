@@ -26,9 +26,10 @@ class Notes:
     names: dict[int, str] = field(default_factory=dict)  # by tensor id; the first one stays
     arrays: dict[int, Array] = field(default_factory=dict)  # by tensor id
     calls: dict[int, Call] = field(default_factory=dict)  # by the id of the op's first output
+    stopped: dict[int, int] = field(default_factory=dict)  # from stop_gradient's result to input
 
     def copy(self) -> "Notes":
-        return Notes(dict(self.names), dict(self.arrays), dict(self.calls))
+        return Notes(*map(dict, vars(self).values()))
 
     def look_around(self, tape: Tape, frame: FrameType, depth: int) -> dict[int, str]:
         """Note the tensors that a frame can name. Returns the names of its ndarrays, by `id`."""

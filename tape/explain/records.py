@@ -62,7 +62,7 @@ class Record:
         settings = [
             f"{key}={_setting(value)}"
             for key, value in self.attrs.items()
-            if (key, value is False) != ("keepdims", True) and not callable(value)
+            if value is not False and value is not None and not callable(value)
         ]
         return f"{self.op_name}({', '.join([x.name for x in self.inputs] + settings)})"
 
@@ -113,14 +113,20 @@ class Listing:
             if tensor_id in self.values or tensor_id in self._leaf_ids:
                 inputs.append(self._tracked(tensor_id, array))
             else:
-                name = call.input_names[i] if call else None
-                inputs.append(self._constant(name or self._notes.names.get(tensor_id), array))
+                name = (call and call.input_names[i]) or self._notes.names.get(tensor_id)
+                if not name and (stopped := self.stopped_value(tensor_id)):
+                    name = f"stop_gradient({stopped.name})"
+                inputs.append(self._constant(name, array))
         outputs = [
             self._tracked(tensor_id, array, f"t{number}" + f"_{i}" * (len(op.outputs) > 1))
             for i, (tensor_id, array) in enumerate(zip(op.output_ids, op.outputs, strict=True))
         ]
         line = call.line if call else None
         return Record(number, op.op_name, tuple(inputs), tuple(outputs), op.attrs, line, op)
+
+    def stopped_value(self, tensor_id: int) -> Value | None:
+        """The tracked value that a constant is a copy of, if it came from `stop_gradient`."""
+        return self.values.get(self._notes.stopped.get(tensor_id, NO_ID))
 
     def _tracked(self, tensor_id: int, array: Array, default_name: str = "") -> Value:
         if tensor_id not in self.values:
@@ -175,7 +181,10 @@ class Listing:
 
 def _gather_notes(tape: Tape, stored: Iterable[ForwardOperation], known: Iterable[Tensor]) -> Notes:
     notes = getattr(tape, "notes", Notes()).copy()
-    notes.look_around(tape, users_frame(), DEEP)
+    frame = users_frame()
+    notes.look_around(tape, frame, DEEP)
+    if frame.f_back:  # a helper that shows a tape seldom has names for all that is on it
+        notes.look_around(tape, users_frame(frame.f_back), DEEP)
     for variable, ids in tape.variables.items():
         if variable.name:
             notes.names.update(dict.fromkeys(ids, str(variable.name)))

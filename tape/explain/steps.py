@@ -104,7 +104,8 @@ class Contribution:
         if self.raw is not None:
             line += f"; {name} was broadcast, so {self.summing}: {value}"
         if self._index:
-            line += f"; ∇{name} is now {text.brief(self.before)} + {_bracketed(value)} = {text.brief(self.total)}"
+            before, total = text.brief(self.before), text.brief(self.total)
+            line += f"; ∇{name} is now {before} + {_bracketed(value)} = {total}"
         return line
 
 
@@ -204,7 +205,7 @@ class Steps(Iterator[Step]):
             upstreams=tuple(x if x is None else read_only(np.asarray(x)) for x in call.upstreams),
             contributions=tuple(contributions),
             saved=tuple(x for x in dict.fromkeys(saved) if not x.is_literal),
-            rule_source=formulas.rule_source(record.op_name, call.rule),
+            rule_source=formulas.rule_source(record, call.rule),
             kink=kink_of(record),
         )
 
@@ -257,7 +258,7 @@ def _in_words_and_numbers(record: Record, call: _RuleCall, position: int) -> tup
         return f"{grads} at the index, 0 elsewhere", None
     expression = formulas.formula(record, call.rule, position)
     if expression is None:
-        return f"{record.op_name}'s rule on {grads}", None
+        return f"{record.attrs.get('function_name', record.op_name)}'s rule on {grads}", None
 
     values = dict(zip("xyz", record.inputs, strict=False), out=record.outputs[0])
     names = {key: _bracketed(x.name) for key, x in values.items()} | {"grad": grads}
