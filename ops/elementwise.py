@@ -181,6 +181,9 @@ def clip(
     high = a_max if max is None else max
     if a.dtype.kind == "f":
         low, high = -np.inf if low is None else low, np.inf if high is None else high
+    elif a.dtype.kind in "iu":  # a bound beyond the dtype's range limits nothing
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     if low is None or high is None:
         a = a if low is None else maximum(a, low)
         return a if high is None else minimum(a, high)

@@ -23,7 +23,7 @@ _ARITHMETIC: dict[str, Method] = {
     "truediv": elementwise.divide,
     "floordiv": elementwise.floor_divide,
     "mod": elementwise.remainder,
-    "divmod": np.divmod,
+    "divmod": lambda x, y: np.divmod(x, y),  # a ufunc itself would not be bound to the tensor
     "pow": elementwise.power,
     "matmul": product,
     "and": elementwise.bitwise_and,

@@ -50,7 +50,8 @@ def sum_kernel(x: Array, axis: Shape, keepdims: bool) -> Array:
         return _add_up(x, axis, None, None, keepdims)
 
     count = math.prod([x.shape[i] for i in axis])
-    if x.flags.c_contiguous and axis[-1] - axis[0] == len(axis) - 1:
+    # A complex product with one would turn infinity into NaN.
+    if x.dtype.kind == "f" and x.flags.c_contiguous and axis[-1] - axis[0] == len(axis) - 1:
         # Seen as (before, count, after), the sum is a product with ones, which BLAS does best.
         after = math.prod(x.shape[axis[-1] + 1 :])
         shape = reduced_shape(x.shape, axis, keepdims)
@@ -148,7 +149,7 @@ def _extreme(
         return reduce(a, axis=axes, keepdims=keepdims)
     initial = cast(initial, a.dtype)
     if a.size == 0:
-        return summed(a, axis=axes, keepdims=keepdims) + initial
+        return cast(summed(a, axis=axes, keepdims=keepdims), a.dtype) + initial
     a = a if mask is True else where(mask, a, initial)
     return combine(reduce(a, axis=axes, keepdims=keepdims), initial)
 

@@ -155,7 +155,10 @@ broadcast = primitive(
 @implements(np.broadcast_to)
 def broadcast_to(array: Array, shape: Any, subok: bool = False) -> Array:
     """Repeat the values along new or length-1 axes."""
-    return broadcast(array, shape=as_shape(shape))
+    shape = as_shape(shape)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"broadcast_to got the shape {shape}. Give each length in full.")
+    return broadcast(array, shape=shape)
 
 
 def _concatenated_shape(*shapes: Shape, axis: int) -> Shape:

@@ -38,12 +38,13 @@ _sigmoid_op = formula_op("Sigmoid", _sigmoid, arity=1)
 
 def relu(x: Array) -> Array:
     """`max(x, 0)`, with slope 0 at 0."""
-    return _relu(x)
+    x = operand(x)
+    return _relu(real_floats(x, "relu") if x.dtype.kind == "c" else x)
 
 
 def sigmoid(x: Array) -> Array:
     """`1 / (1 + exp(-x))`, accurate in both tails."""
-    return _sigmoid_op(as_float(x))
+    return _sigmoid_op(real_floats(x, "sigmoid"))
 
 
 def _shifted(x: Array, axis: Shape) -> tuple[Array, Array]:
@@ -57,9 +58,15 @@ def _shifted(x: Array, axis: Shape) -> tuple[Array, Array]:
     return _subtract(x, shift) if x.nbytes >= buffers.LARGE else np.asarray(x - shift), top
 
 
+def _total(weights: Array, axis: Shape) -> Array:
+    if weights.dtype.char == "e":  # a vocabulary can have more words than float16 can count
+        return weights.sum(axis, np.float64, keepdims=True)
+    return sum_kernel(weights, axis, True)
+
+
 def _log_total(shifted: Array, axis: Shape, scratch: Array = None) -> Array:
     with np.errstate(divide="ignore"):  # a fully masked row has the total 0
-        return np.log(sum_kernel(np.exp(shifted, out=scratch), axis, True))
+        return np.log(_total(np.exp(shifted, out=scratch), axis)).astype(shifted.dtype, copy=False)
 
 
 def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
@@ -72,7 +79,7 @@ def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
 def _softmax(x: Array, axis: Shape) -> Array:
     weights, _ = _shifted(x, axis)
     np.exp(weights, out=weights)
-    weights /= np.maximum(sum_kernel(weights, axis, True), 1)  # below 1 only if fully masked
+    weights /= np.maximum(_total(weights, axis), 1)  # below 1 only if fully masked
     return weights
 
 

@@ -8,14 +8,14 @@ from gradtape.gradients.registry import GradientRegistry, registry
 from gradtape.ops import nest
 from gradtape.ops.dispatch import SMALL, hand_to
 from gradtape.ops.escapes import escape_error
-from gradtape.ops.listeners import Exit, Listener, Stack
+from gradtape.ops.listeners import Exit, Listener, Stack, current
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
 from gradtape.ops.variable import Variable
 from gradtape.plan import Plan, downstream, seeds_for
 from gradtape.saving import Copies, values_to_keep
-from gradtape.strays import Claim, refuse_strays
+from gradtape.strays import Claim, missed_an_op, refuse_half_seen, refuse_strays
 
 LEAF = ForwardOperation("Watch", (), (), NO_ATTRS, (), ())  # the producer of a watched tensor
 
@@ -44,6 +44,7 @@ class Tape(Listener):
         self.variables: dict[Variable, list[int]] = {}  # the ids of the values read from each
         self.cuts: dict[int, set[str]] = {}  # the ways in which a tracked value left the tape
         self._strays: dict[int, Claim] = {}  # results that another thread computed from ours
+        self._half_seen: set[int] = set()  # gradients of a forward pass that this tape missed
         self._copies: Copies = {}
 
     def watch(self, tensor: Tensor) -> None:
@@ -192,6 +193,8 @@ class Tape(Listener):
         target_ids = [target.id for target in targets]
         if self._strays:
             refuse_strays(self._strays, self.producers, target_ids)
+        if self._half_seen:
+            refuse_half_seen(self._half_seen, self.producers, target_ids)
         source_ids = [self.ids_of(source) for source in sources]
         operations, _ = downstream(self.producers, {each for ids in source_ids for each in ids})
         return Plan(operations, target_ids, source_ids, self.registry)
@@ -207,7 +210,13 @@ class Tape(Listener):
 
     def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """Carry out a plan, starting from one seed for each of its targets."""
-        return backward(plan, seeds)
+        gradients = backward(plan, seeds)
+        others = [each for each in current().listeners if each.active and each is not self]
+        if others and all(isinstance(each, Tape) for each in others):
+            for outer in others:
+                if missed_an_op(outer._uses, plan):
+                    outer._half_seen.update(x.id for x in gradients if x is not None)
+        return gradients
 
     # What dispatch tells its listeners.
 

@@ -57,6 +57,7 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
 
 
 def _real_scalar(value: Any) -> Tensor:
+    value = float(value) if type(value) is int else value  # a branch may well `return 0`
     tensor = None if value is None or nest.structure(value) else as_tensor(value)
     if tensor is None or tensor.shape != () or tensor.dtype.kind != "f":
         found = type(value).__name__ if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"

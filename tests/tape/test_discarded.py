@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import programs, quick
-from support import assert_close, new_op, sum_gradient, watching
+from samples import SAMPLES
+from support import assert_close, inner, new_op, of_floats, random_like, sum_gradient, watching
 
 import gradtape as gt
 
@@ -76,6 +77,7 @@ def test_a_zero_in_the_seed_discards(singular):
     [
         lambda x: 0 * np.sqrt(x),
         lambda x: np.cos(np.sqrt(x)),
+        lambda x: np.cbrt(x) ** 3,
         lambda x: np.sqrt(x) ** 2,
         lambda x: np.sqrt(x) * [False, False],
         lambda x: np.where(x >= 0, np.cos(np.sqrt(x)), 0),
@@ -132,6 +134,17 @@ def test_rows_masked_with_minus_infinity():
     assert_array_equal(sum_gradient(f)(np.zeros((2, 3))), [[0.5, 0.5, 0], [0, 0, 0]])
 
 
+def test_an_imaginary_part_that_counts_is_not_discarded():
+    def f(x):
+        spectrum = np.fft.fft(np.exp(x))
+        return np.abs(spectrum[1]) + np.where(False, np.log(x[0]), 0)
+
+    x = np.array([0.0, 1.0, 2.0, 3.0])
+    expected = gt.grad(lambda x: np.abs(np.fft.fft(np.exp(x))[1]))(x)
+    assert np.all(expected != 0)
+    assert_close(gt.grad(quietly(f))(x), expected)
+
+
 def test_the_imaginary_part_of_a_real_value_is_discarded():
     assert gt.grad(lambda x: np.sqrt(x.imag) + x)(2.0) == 1
 
@@ -159,3 +172,18 @@ def test_discarding_changes_no_other_gradient(program):
 
     expected = gt.grad(lambda xs: program.loss(np, *xs))(program.args)
     assert_close([gt.grad(with_a_discarded_nan)(program.args), 1], [expected, 1], rtol=1e-13)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_search_for_discarded_elements_clears_nothing_that_counts(name):
+    f, xs = of_floats(SAMPLES[name])
+    weights = random_like(f(*xs))
+
+    def some_results(xs):
+        ys = f(*[np.sin(x) * 0 + x for x in xs])  # ops before, whose gradients could be cleared
+        return inner(*[[x.reshape(-1)[1::3] for x in each] for each in (weights, ys)])
+
+    def with_a_discarded_nan(xs):
+        return some_results(xs) + np.where(False, np.sqrt(np.abs(xs[0]) * 0), 0).sum()
+
+    assert_close(gt.grad(with_a_discarded_nan)(xs), gt.grad(some_results)(xs), rtol=1e-13)

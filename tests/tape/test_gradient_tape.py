@@ -1,6 +1,7 @@
 """The life cycle of a GradientTape, and the arguments and results of `gradient`."""
 
 import collections
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -176,6 +177,20 @@ def test_nesting_gives_any_order():
 def test_nested_gradients_keep_their_variables_apart():
     assert gt.grad(lambda x: x * gt.grad(lambda y: x + y)(x))(3.0) == 1
     assert gt.grad(lambda x: x * gt.grad(lambda y: x * y)(x))(3.0) == 6
+
+
+@pytest.mark.parametrize("entered_in_time", [False, True])
+def test_an_outer_tape_that_missed_the_forward_pass_refuses_a_second_derivative(entered_in_time):
+    outer = gt.GradientTape(persistent=True)
+    with outer if entered_in_time else contextlib.nullcontext(), watching(1.0) as (inner, x):
+        y = np.sin(x) ** 2
+    with outer:
+        outer.watch(x)
+        slope = inner.gradient(y, x)
+        penalty, weighted = slope**2, gt.stop_gradient(slope) * x
+    with pytest.raises(RuntimeError, match="missed part of the inner forward pass"):
+        outer.gradient(penalty, x)
+    assert outer.gradient(weighted, x) == pytest.approx(np.sin(2))
 
 
 def test_the_second_derivative_of_a_linear_function_is_unconnected():
