@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import conj
 from gradtape.ops.matmul import product
@@ -14,7 +16,7 @@ def matmul_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
     a, b = op.inputs
     return (
         _by_left(grad, conj(b), a.ndim) if op.needs[0] else None,
-        _by_right(grad, conj(a), b.ndim) if op.needs[1] else None,
+        _by_right(grad, conj(a), b) if op.needs[1] else None,
     )
 
 
@@ -26,11 +28,14 @@ def _by_left(grad: Array, b: Array, a_rank: int) -> Array:
     return product(grad, b.mT)
 
 
-def _by_right(grad: Array, a: Array, b_rank: int) -> Array:
+def _by_right(grad: Array, a: Array, b: Array) -> Array:
     if a.ndim == 1:
-        return a * grad if b_rank == 1 else a[:, None] * grad[..., None, :]
-    if a.ndim > 2 and b_rank <= 2:
+        return a * grad if b.ndim == 1 else a[:, None] * grad[..., None, :]
+    if a.ndim > 2 and b.ndim <= 2:
         # One product over all the rows sums over the batch as it goes.
         rows = math.prod(a.shape[:-1])
         a, grad = a.reshape(rows, a.shape[-1]), grad.reshape(rows, *grad.shape[a.ndim - 1 :])
+    if type(b) is np.ndarray and b.ndim == 2 and b.flags.f_contiguous and not b.flags.c_contiguous:
+        # For `x @ w.T`, this gives w's gradient in w's own layout, where adding it is quick.
+        return product(grad.T, a).T
     return product(a.mT, grad)

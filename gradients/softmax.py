@@ -10,6 +10,7 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import summed
 from gradtape.ops.softmax import softmax_op, through_log_softmax, through_softmax
+from gradtape.ops.tensor import Tensor
 
 derivative("Relu", lambda grad, out: select(out != 0, grad, 0), discards=True)
 # Equal to out * (1 - out), which has no correct digits once out rounds to 1.
@@ -65,9 +66,21 @@ def log_softmax_second_gradient(op: ForwardOperation, grad: Array) -> tuple[Arra
 @builtin_rule("CrossEntropy", saves="inputs", discards=False)
 def cross_entropy_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, None]:
     logits, labels = op.inputs
+    if not (isinstance(logits, Tensor) or isinstance(grad, Tensor)):
+        return _cross_entropy_gradient_in_place(logits, labels, grad), None
     last = (logits.ndim - 1,)
     is_label = labels[..., None] == np.arange(logits.shape[-1])
     others = select(~is_label, softmax_op(logits, axis=last), 0)
     # The label's slope is its weight less 1. Minus the other weights says so without cancelling.
     slopes = select(is_label, -summed(others, axis=last, keepdims=True), others)
     return grad[..., None] * slopes, None
+
+
+def _cross_entropy_gradient_in_place(logits: Array, labels: Array, grad: Array) -> Array:
+    """The same on plain arrays, in one buffer: a language model's logits are its largest value."""
+    rows = logits.reshape(-1, logits.shape[-1])
+    slopes, at_label = softmax_op(rows, axis=(1,)), (np.arange(len(rows)), labels.reshape(-1))
+    slopes[at_label] = 0
+    slopes[at_label] = -summed(slopes, axis=(1,), keepdims=False)
+    slopes *= grad.reshape(-1, 1)
+    return slopes.reshape(logits.shape)

@@ -16,6 +16,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.reductions import sum_kernel
 
 Padding: TypeAlias = tuple[tuple[int, int], ...]
 
@@ -55,6 +56,16 @@ def _images_per_chunk(count: int, nbytes: int) -> int:
     return min(count, max(1, _CHUNK // nbytes))
 
 
+def _in_runs(windows: Array, patches: Array) -> tuple[Array, Array]:
+    """Both with each window's rows as single items, which NumPy copies faster than short loops."""
+    length = math.prod(windows.shape[-2:])
+    if not windows[(0,) * 5].flags.c_contiguous:
+        return windows, patches
+    run = np.dtype((np.void, length * windows.itemsize))
+    shape = (*windows.shape[:5], length)
+    return windows.reshape(shape, copy=False).view(run), patches.reshape(shape).view(run)
+
+
 def _patches(
     x: Array,
     window: Shape,
@@ -72,12 +83,27 @@ def _patches(
     windows = _windows(canvas, size, window, stride, dilation)
     windows = windows.reshape(*windows.shape[:5], groups, channels).transpose(5, 0, 1, 2, 3, 4, 6)
     patches = buffers.empty(windows.shape, dtype)
+    source, target = _in_runs(windows, patches)
     for start in range(0, len(x), count):
         images = slice(start, start + count)
         n = len(x[images])
         inside[:n] = x[images]
-        patches[:, :n] = windows[:, :n]
+        target[:, :n] = source[:, :n]
         yield images, patches[:, :n].reshape(groups, -1, math.prod(window) * channels)
+
+
+def _is_depthwise(kernel: Shape, groups: int) -> bool:
+    """Whether each channel is filtered by itself, which leaves no matrices for BLAS to multiply."""
+    return groups > 1 and kernel[2:] == (1, groups)
+
+
+def _all_windows(
+    x: Array, window: Shape, stride: Shape, padding: Padding, dilation: Shape, groups: int
+) -> Array:
+    canvas, inside = _canvas(len(x), x.shape, padding, x.dtype)
+    inside[...] = x
+    size = output_size(x.shape[1:3], window, stride, padding, dilation)
+    return _windows(canvas, size, window, stride, dilation)
 
 
 def _by_group(x: Array, groups: int) -> Array:
@@ -91,6 +117,9 @@ def _conv2d(x: Array, kernel: Array, **attrs: Any) -> Array:
     if not (x.size and kernel.size):
         return np.zeros(shape, dtype)
     result = buffers.empty(shape, dtype)
+    if _is_depthwise(kernel.shape, groups):
+        windows = _all_windows(x, kernel.shape[:2], **attrs)
+        return np.einsum("nhwijc,ijc->nhwc", windows, kernel[:, :, 0], out=result)
     weights = _by_group(np.ascontiguousarray(kernel, dtype), groups)
     for images, patches in _patches(x, kernel.shape[:2], dtype, **attrs):
         np.matmul(patches, weights, out=_by_group(result[images], groups))
@@ -100,10 +129,16 @@ def _conv2d(x: Array, kernel: Array, **attrs: Any) -> Array:
 def _conv2d_kernel(x: Array, grad: Array, shape: Shape, **attrs: Any) -> Array:
     dtype, groups = np.result_type(x, grad), attrs["groups"]
     result = np.zeros(shape, dtype)
-    if x.size and grad.size:
-        total = _by_group(result, groups)
-        for images, patches in _patches(x, shape[:2], dtype, **attrs):
-            total += patches.mT @ _by_group(np.ascontiguousarray(grad[images], dtype), groups)
+    if not (x.size and grad.size):
+        return result
+    if _is_depthwise(shape, groups):
+        by_row = np.einsum("nhwijc,nhwc->nhijc", _all_windows(x, shape[:2], **attrs), grad)
+        return sum_kernel(by_row, (0, 1), False).reshape(shape)
+    total = _by_group(result, groups)
+    for images, patches in _patches(x, shape[:2], dtype, **attrs):
+        part = _by_group(np.ascontiguousarray(grad[images], dtype), groups)
+        tall = patches.shape[2] >= part.shape[2]  # BLAS prefers a tall result to a wide one
+        total += patches.mT @ part if tall else (part.mT @ patches).mT
     return result
 
 
@@ -131,7 +166,10 @@ def _conv2d_input(
         n = len(part)
         # Each position in the window sends the gradient back to the pixels that it read.
         for i, j in np.ndindex(window):
-            np.matmul(_by_group(part, groups), taps[i, j], out=_by_group(shares[:n], groups))
+            if _is_depthwise(kernel.shape, groups):
+                np.multiply(part, kernel[i, j, 0], out=shares[:n])
+            else:
+                np.matmul(_by_group(part, groups), taps[i, j], out=_by_group(shares[:n], groups))
             windows[:n, :, :, i, j] += shares[:n]
         result[start : start + n] = inside[:n]
         canvas.fill(0)

@@ -45,9 +45,8 @@ def _update_op(name: str, formula: Formula) -> Formula:
 
 def _average(old: Array, new: Array, keep: float) -> Array:
     """One step of a moving average."""
-    average = new - old
-    average *= 1 - keep
-    average += old
+    average = keep * old
+    average += (1 - keep) * new
     return average
 
 

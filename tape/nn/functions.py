@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtape import random
+from gradtape import random, special
 from gradtape.ops.elementwise import equal, multiply, where
 from gradtape.ops.matmul import product
 from gradtape.ops.networks import approximate_gelu, in_range, log_sigmoid_op, standardize
@@ -16,9 +16,12 @@ from gradtape.ops.softmax import real_floats, sigmoid, softmax
 from gradtape.ops.values import as_tensor, cast, operand
 
 
-def gelu(x: Array) -> Array:
-    """`x` times the normal distribution function, in GPT-2's approximation with tanh."""
-    return approximate_gelu(real_floats(x, "gelu"))
+def gelu(x: Array, approximate: bool = True) -> Array:
+    """`x` times the normal distribution function: as GPT-2 approximates it, or exact by SciPy."""
+    if approximate not in (True, False):
+        raise ValueError(f"gelu got approximate={approximate!r}. Give True or False.")
+    x = real_floats(x, "gelu")
+    return approximate_gelu(x) if approximate else cast(x * special.ndtr(x), x.dtype)
 
 
 def silu(x: Array) -> Array:

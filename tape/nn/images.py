@@ -10,7 +10,8 @@ from gradtape.ops.convolution import Padding, convolve, convolve_to_input, outpu
 from gradtape.ops.elementwise import divide
 from gradtape.ops.indexing import Updates
 from gradtape.ops.op import Array, Shape
-from gradtape.ops.softmax import as_float
+from gradtape.ops.pooling import tile_max
+from gradtape.ops.softmax import as_float, real_floats
 from gradtape.ops.values import as_tensor
 
 
@@ -181,7 +182,8 @@ def _pool(
     if (down, across) == size:  # the windows tile the image, so a reshape lines them up
         if x.shape[1:3] != (rows * down, columns * across):
             x = x[:, : rows * down, : columns * across]
-        return reduce(x.reshape(batch, rows, down, columns, across, channels), (2, 4))
+        tiles = x.reshape(batch, rows, down, columns, across, channels)
+        return tile_max(tiles) if reduce is np.max else reduce(tiles, (2, 4))
     shifted = [
         x[:, i : i + rows * down : down, j : j + columns * across : across]
         for i, j in np.ndindex(size)
@@ -191,7 +193,8 @@ def _pool(
 
 def max_pool2d(x: Array, size: Any, stride: Any = None, padding: Any = "valid") -> Array:
     """The largest value in each window. `stride` defaults to `size`. Ties share the gradient."""
-    return _pool(np.max, -np.inf, as_tensor(as_float(x)), size, stride, padding, "max_pool2d")
+    x = as_tensor(real_floats(x, "max_pool2d"))
+    return _pool(np.max, -np.inf, x, size, stride, padding, "max_pool2d")
 
 
 def avg_pool2d(x: Array, size: Any, stride: Any = None, padding: Any = "valid") -> Array:

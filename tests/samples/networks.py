@@ -1,8 +1,10 @@
 """Samples of `gt.nn`'s functions, each against its textbook formula."""
 
+import importlib
 import math
 
 import numpy
+import scipy.special
 
 import gradtape as gt
 from samples.record import complex_normal, normal, sample, uniform
@@ -124,6 +126,14 @@ nn_sample(
     lambda np, x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     uniform(-3, 3, 2, 4),
 )
+
+
+def exact_gelu(np, x):
+    special = scipy.special if np is numpy else importlib.import_module("jax.scipy.special")
+    return x * (1 + special.erf(x / math.sqrt(2))) / 2
+
+
+nn_sample("gelu-exact", exact_gelu, uniform(-3, 3, 2, 4), approximate=False)
 nn_sample("silu", lambda np, x: x / (1 + np.exp(-x)), normal(2, 3))
 nn_sample("softplus", lambda np, x: np.log(1 + np.exp(x)), normal(2, 3))
 nn_sample("log_sigmoid", lambda np, x: -np.log(1 + np.exp(-x)), normal(2, 3))
