@@ -24,6 +24,7 @@ from gradtape.gradients import (
     statistics,
     ufuncs,
 )
+from gradtape.ops.overrides import RULES_FOR_LIBRARY
 
 __all__ = [
     "convolution",
@@ -49,3 +50,6 @@ __all__ = [
     "statistics",
     "ufuncs",
 ]
+
+# SciPy's ufuncs work on tensors too, yet SciPy is imported only by those who use it.
+RULES_FOR_LIBRARY["scipy.special"] = "gradtape.gradients.special"
