@@ -16,6 +16,7 @@ from gradtape.gradients import (
     polynomials,
     pooling,
     reductions,
+    segments,
     shapes,
     signals,
     slopes,
@@ -23,6 +24,7 @@ from gradtape.gradients import (
     solvers,
     statistics,
     ufuncs,
+    windows,
 )
 from gradtape.ops.overrides import RULES_FOR_LIBRARY
 
@@ -42,6 +44,7 @@ __all__ = [
     "polynomials",
     "pooling",
     "reductions",
+    "segments",
     "shapes",
     "signals",
     "slopes",
@@ -49,6 +52,7 @@ __all__ = [
     "solvers",
     "statistics",
     "ufuncs",
+    "windows",
 ]
 
 # SciPy's ufuncs work on tensors too, yet SciPy is imported only by those who use it.

@@ -1,7 +1,5 @@
 """Rules for running sums and for products. None of them divides by an element."""
 
-import math
-
 from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import conj
@@ -17,6 +15,7 @@ from gradtape.ops.cumulative import (
 )
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.reductions import as_rows
 
 
 @builtin_rule("CumSum", saves="none", discards=False)
@@ -27,11 +26,9 @@ def cumsum_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
 @builtin_rule("Prod", saves="inputs", discards=False)
 def prod_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (x,), axes = op.inputs, op.attrs["axis"]
-    kept = [i for i in range(x.ndim) if i not in axes]
-    moved = x.transpose([*kept, *axes])
-    rows = moved.reshape(*moved.shape[: len(kept)], math.prod(moved.shape[len(kept) :]))
-    slopes = product_slopes(rows).reshape(moved.shape)
-    slopes = slopes.transpose([[*kept, *axes].index(i) for i in range(x.ndim)])
+    order = [*[i for i in range(x.ndim) if i not in axes], *axes]
+    slopes = product_slopes(as_rows(x, axes)).reshape([x.shape[i] for i in order])
+    slopes = slopes.transpose([order.index(i) for i in range(x.ndim)])
     return (with_axes(op, grad) * conj(slopes),)
 
 

@@ -1,4 +1,4 @@
-"""Rules for the steps of a variance."""
+"""Rules for centring, and for the check of values."""
 
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import derivative
@@ -6,8 +6,7 @@ from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.statistics import centered
 
-for _check in ("CheckTotal", "CheckWeights"):
-    derivative(_check, lambda grad: grad)
+derivative("Check", lambda grad: grad, None)
 
 
 @builtin_rule("Center", saves="none", discards=False)

@@ -57,6 +57,13 @@ def along_axis(
     return call(*all_batched(inputs, is_batched), axis=shifted, **attrs)
 
 
+def all_examples(
+    call: Call, inputs: Sequence[Array], is_batched: Sequence[bool], **attrs: Any
+) -> Any:
+    """The rule for ops that work along the last axis, on inputs with the same leading axes."""
+    return call(*all_batched(inputs, is_batched), **attrs)
+
+
 def whole_batch(call: Call, inputs: Sequence[Array], is_batched: Sequence[bool]) -> Any:
     """The rule for a question about all examples together. Its one answer is not batched."""
     return call(*inputs)

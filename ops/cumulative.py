@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.batching import all_batched, along_axis, broadcasting
+from gradtape.ops.batching import all_examples, along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import flat_or_axis
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import implements, refuse
-from gradtape.ops.reductions import RUN, as_axes, masked
+from gradtape.ops.reductions import as_axes, masked, total_dtype
 from gradtape.ops.shapes import concatenate
 from gradtape.ops.values import cast, operand
 
@@ -23,10 +23,8 @@ _WIDE = 512  # elements in a slice, from which a loop over slices beats NumPy's 
 def _accumulate(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = False) -> Array:
     if x.dtype.kind not in "fc":
         dtype = ufunc.reduce(np.zeros(1, x.dtype)).dtype  # small integers widen
-    elif ufunc is np.add and (x.dtype.char == "e" or x.shape[axis] > RUN):
-        dtype = np.result_type(x.dtype, np.float64)  # a narrow running total would drift
     else:
-        dtype = x.dtype
+        dtype = total_dtype(x.dtype, x.shape[axis]) if ufunc is np.add else x.dtype
     result = buffers.empty(x.shape, dtype)
     step = -1 if reverse else 1
     terms, totals = x.swapaxes(0, axis)[::step], result.swapaxes(0, axis)[::step]
@@ -199,11 +197,11 @@ def _running_product_slopes(x: Array, weights: Array) -> Array:
 
 # The gradients of prod(x) and of sum(weights * cumprod(x)).
 product_slopes = primitive(
-    "ProdSlopes", _product_slopes, arity=1, batch=broadcasting(1), shape=lambda shape: shape
+    "ProdSlopes", _product_slopes, arity=1, batch=all_examples, shape=lambda shape: shape
 )
 running_product_slopes = primitive(
     "CumProdSlopes",
     _running_product_slopes,
-    batch=lambda call, inputs, is_batched: call(*all_batched(inputs, is_batched)),
+    batch=all_examples,
     shape=lambda shape, _: shape,
 )

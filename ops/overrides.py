@@ -58,6 +58,13 @@ def implements(*numpy_functions: Any) -> Callable[[Function], Function]:
     return register
 
 
+def named(function: Function, like: Any, doc: str) -> Function:
+    """Give one of a family of functions the name of its NumPy twin, and its own docstring."""
+    function.__name__ = function.__qualname__ = like.__name__
+    function.__doc__ = doc
+    return function
+
+
 def _tensor_if_array(x: Any) -> Any:
     return wrap(x.copy()) if isinstance(x, np.ndarray | np.number | np.bool_) else x
 

@@ -14,7 +14,7 @@ from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.shapes import broadcast_to, reshaped
 from gradtape.ops.values import cast, operand
 
-RUN = 256  # terms that may be added one after another before rounding starts to show
+_RUN = 256  # terms that may be added one after another before rounding starts to show
 _add_up: Any = np.add.reduce  # np.sum is this, behind a wrapper that costs more than a small sum
 _SHORT = 16  # NumPy is slow along an innermost axis that is shorter than this
 
@@ -37,6 +37,19 @@ def reduced_shape(shape: Shape, axis: Shape, keepdims: bool = True) -> Shape:
     return tuple([length for i, length in enumerate(shape) if i not in axis])
 
 
+def as_rows(x: Array, axis: Shape) -> Array:
+    """The array with the axes to reduce moved to the end, and made into one."""
+    kept = [i for i in range(x.ndim) if i not in axis]
+    length = math.prod([x.shape[i] for i in axis])
+    return x.transpose([*kept, *axis]).reshape(*[x.shape[i] for i in kept], length)
+
+
+def total_dtype(dtype: np.dtype[Any], terms: int) -> np.dtype[Any]:
+    """A dtype in which this many terms can be added one after another, with no drift."""
+    drifts = dtype.char == "e" or (dtype.kind in "fc" and terms > _RUN)
+    return np.result_type(dtype, np.float64) if drifts else dtype
+
+
 @functools.lru_cache(64)
 def _ones(length: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     return np.ones(length, dtype)
@@ -46,7 +59,7 @@ def sum_kernel(x: Array, axis: Shape, keepdims: bool) -> Array:
     """`np.sum`, without the drift of a long running total in a narrow dtype."""
     if x.dtype.char == "e":
         return _add_up(x, axis, np.float64, None, keepdims).astype(x.dtype)
-    if x.size <= RUN or not axis or x.dtype.char not in "fdF":
+    if x.size <= _RUN or not axis or x.dtype.char not in "fdF":
         return _add_up(x, axis, None, None, keepdims)
 
     count = math.prod([x.shape[i] for i in axis])
@@ -55,23 +68,22 @@ def sum_kernel(x: Array, axis: Shape, keepdims: bool) -> Array:
         # Seen as (before, count, after), the sum is a product with ones, which BLAS does best.
         after = math.prod(x.shape[axis[-1] + 1 :])
         shape = reduced_shape(x.shape, axis, keepdims)
-        if after == 1 and count > RUN:
+        if after == 1 and count > _RUN:
             return _add_up(x, axis, None, None, keepdims)  # pairwise, so already accurate
         if after == 1:
             return x.reshape(-1, count).dot(_ones(count, x.dtype)).reshape(shape)
         if x.size == count * after:
             return _sum_rows(x.reshape(count, after)).reshape(shape)
-        if count <= RUN:
+        if count <= _RUN:
             return (_ones(count, x.dtype) @ x.reshape(-1, count, after)).reshape(shape)
-    wide = np.result_type(x.dtype, np.float64) if count > RUN else None
-    return _add_up(x, axis, wide, None, keepdims).astype(x.dtype, copy=False)
+    return _add_up(x, axis, total_dtype(x.dtype, count), None, keepdims).astype(x.dtype, copy=False)
 
 
 def _sum_rows(rows: Array) -> Array:
-    if len(rows) <= RUN:
+    if len(rows) <= _RUN:
         return _ones(len(rows), rows.dtype).dot(rows)
-    whole = len(rows) - len(rows) % RUN
-    partial_sums = _sum_rows(rows[:whole].reshape(RUN, -1)).reshape(-1, rows.shape[1])
+    whole = len(rows) - len(rows) % _RUN
+    partial_sums = _sum_rows(rows[:whole].reshape(_RUN, -1)).reshape(-1, rows.shape[1])
     return _sum_rows(partial_sums) + _sum_rows(rows[whole:])
 
 

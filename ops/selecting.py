@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.ops.dispatch import primitive
+from gradtape.ops.checks import checked
 from gradtape.ops.elementwise import where
 from gradtape.ops.indexing import Updates, along, flat_or_axis, take_index
 from gradtape.ops.op import Array
@@ -12,7 +12,7 @@ from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.rearranging import broadcast_arrays
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.shapes import broadcast_to, ravel, stack
-from gradtape.ops.values import cast, operand, weak_operand, zeros
+from gradtape.ops.values import cast, common_dtype, operand, weak_operand, zeros
 
 
 def _in_range(indices: Array, length: int, mode: str) -> Array:
@@ -70,26 +70,15 @@ def extract(condition: Array, arr: Array) -> Array:
     return compress(ravel(condition), arr)
 
 
-def _common_dtype(values: list[Array]) -> np.dtype[Any]:
-    return np.result_type(*[getattr(x, "dtype", x) for x in values])
-
-
-def _choices(a: Array, count: int) -> Array:
-    if np.any((a < 0) | (a >= count)):
-        raise ValueError(f"choose got an entry outside 0 to {count - 1}. Fix it, or set mode=.")
-    return a
-
-
-_checked_choices = primitive("CheckChoices", _choices, kind="elementwise", differentiable=False)
-
-
 @implements(np.choose)
 def choose(a: Array, choices: Any, out: None = None, mode: str = "raise") -> Array:
     """At each position, the element of the choice whose number `a` gives there."""
     refuse(out=out)
     choices = list(map(weak_operand, choices))
-    numbers = _checked_choices(_in_range(a, len(choices), mode), count=len(choices))
-    dtype = _common_dtype(choices)
+    numbers = _in_range(a, len(choices), mode)
+    message = f"choose got an entry outside 0 to {len(choices) - 1}. Mend it, or set mode=."
+    numbers = checked(numbers, (numbers >= 0) & (numbers < len(choices)), message)
+    dtype = common_dtype(choices)
     numbers, *choices = broadcast_arrays(numbers, *choices)
     return take_along_axis(stack(choices, dtype=dtype), numbers[None], 0)[0]
 
@@ -105,7 +94,7 @@ def select(condlist: Any, choicelist: Any, default: Array = 0) -> Array:
         )
     if any(condition.dtype != bool for condition in conditions):
         raise TypeError("select got a condition that is not boolean. Compare it, as in c != 0.")
-    result = cast(default, _common_dtype([*choices, weak_operand(default)]))
+    result = cast(default, common_dtype([*choices, weak_operand(default)]))
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
         result = where(condition, choice, result)
     return result

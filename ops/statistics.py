@@ -8,12 +8,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
+from gradtape.ops.checks import checked
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.joining import at_least
 from gradtape.ops.networks import sum_of_squares
 from gradtape.ops.norms import vector_norm
 from gradtape.ops.op import Array, Shape
-from gradtape.ops.overrides import implements, refuse
+from gradtape.ops.overrides import implements, named, refuse
 from gradtape.ops.reductions import as_axes, masked, sum_kernel
 from gradtape.ops.shapes import broadcast_to, concatenate
 from gradtape.ops.values import cast, operand, stop_gradient
@@ -95,9 +96,7 @@ def _spread_function(numpy_function: Any, root: bool, doc: str) -> Any:
             where = ~np.isnan(operand(a)) & where
         return _spread(a, axis, dtype, ddof, keepdims, where, mean, correction, root)
 
-    spread.__name__ = spread.__qualname__ = numpy_function.__name__
-    spread.__doc__ = doc
-    return implements(numpy_function)(spread)
+    return implements(numpy_function)(named(spread, numpy_function, doc))
 
 
 var = _spread_function(np.var, False, "The variance over the given axes.")
@@ -130,15 +129,6 @@ def spread_weights(weights: Array, a: Array, axis: Any) -> Array:
     return broadcast_to(np.moveaxis(at_least(weights, a.ndim), range(-len(axes), 0), axes), a.shape)
 
 
-def _nonzero_total(total: Array) -> Array:
-    if np.any(total == 0):
-        raise ZeroDivisionError("An average got weights that sum to zero, so it has no value.")
-    return total
-
-
-_checked_total = primitive("CheckTotal", _nonzero_total, kind="elementwise", arity=1)
-
-
 @implements(np.average)
 def average(
     a: Array,
@@ -157,20 +147,16 @@ def average(
     weights = spread_weights(weights, a, axis)
     dtype = np.result_type(np.result_type(a.dtype, 1.0), weights.dtype)
     weights = cast(weights, np.result_type(dtype, np.float32))  # float16 totals overflow
-    total = _checked_total(np.sum(weights, axis, keepdims=keepdims))
+    total = np.sum(weights, axis, keepdims=keepdims)
+    message = "An average got weights that sum to zero, so it has no value."
+    total = checked(total, total != 0, message, ZeroDivisionError)
     result = cast(np.sum(a * weights, axis, keepdims=keepdims) / total, dtype)
     return (result, cast(total, dtype)) if returned else result
 
 
-def _valid_weights(weights: Array, whole: bool) -> Array:
-    if np.any(weights < 0):
-        raise ValueError("Weights may not be negative, and some are.")
-    if whole and np.any(weights % 1):
-        raise TypeError("cov got fweights that are not whole numbers. Pass those as aweights.")
-    return weights
-
-
-checked_weights = primitive("CheckWeights", _valid_weights, kind="elementwise", arity=1)
+def checked_weights(weights: Array) -> Array:
+    """Weights, of which none may be negative."""
+    return checked(weights, ~(weights < 0), "Weights may not be negative, and some are.")
 
 
 def _observations(m: Array, y: Array, rowvar: bool, dtype: Any) -> Array:
@@ -212,12 +198,13 @@ def cov(
         freedom = count - ddof
     else:
         frequency, importance = (
-            np.ones(count) if w is None else checked_weights(cast(w, float), whole=w is fweights)
+            np.ones(count) if w is None else checked_weights(cast(w, float))
             for w in (fweights, aweights)
         )
         if not frequency.shape == importance.shape == (count,):
             raise RuntimeError(f"cov got {count} observations. Give it one weight for each.")
-        weights = frequency * importance
+        message = "cov got fweights that are not whole numbers. Pass those as aweights."
+        weights = checked(frequency, frequency % 1 == 0, message, TypeError) * importance
         mean, total = average(x, 1, weights, returned=True, keepdims=True)
         deviations, total = x - mean, np.real(total[0, 0])
         weighted, freedom = (

@@ -1,5 +1,6 @@
 """Making tensors from other values, and cutting them off from their gradients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,11 @@ def is_python_integers(value: Any, as_operand: Array) -> bool:
     """Whether this is an int or a list of them, which take any dtype that can hold them."""
     is_plain = isinstance(value, int | list | tuple) and type(as_operand) is np.ndarray
     return is_plain and as_operand.dtype.kind in "iu"
+
+
+def common_dtype(values: Sequence[Array]) -> np.dtype[Any]:
+    """The dtype that arithmetic on these operands and Python numbers would give."""
+    return np.result_type(*[getattr(x, "dtype", x) for x in values])
 
 
 def array(values: Any, dtype: Any = None, *, ndmin: int = 0) -> Tensor:

@@ -62,6 +62,10 @@ _LATER: dict[str, str] = {  # name: the module that has it
     "load": "checkpoints",
     "profile": "explain",
     "save": "checkpoints",
+    "segment_max": "ops.segments",
+    "segment_mean": "ops.segments",
+    "segment_sum": "ops.segments",
+    "sliding_window_view": "ops.windows",
 }
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import gradtape as gt
 from samples.record import complex_normal, normal, sample, uniform
 
 
@@ -98,3 +99,65 @@ sample("pad-value", lambda np, x, v: np.pad(x, WIDTHS, constant_values=v), norma
 for mode in ("edge", "wrap", "reflect", "symmetric", "mean", "maximum"):
     call(f"pad-{mode}", normal(2, 3), pad_width=WIDTHS, mode=mode)
 call("pad-odd", normal(3), pad_width=2, mode="reflect", reflect_type="odd")
+for mode in ("linear_ramp", "median"):
+    call(f"pad-{mode}", normal(2, 3), pad_width=WIDTHS, mode=mode)
+
+call("median", normal(3, 4), axis=1)
+call("quantile", normal(2, 5), [0.3, 0.85], axis=1)
+call("percentile", normal(6), q=40, method="hazen", not_in_jax="it lacks this method")
+
+HOLES = np.array([[0.0, np.nan, 0.0, 0.0], [np.nan, 0.0, 0.0, np.nan]])
+
+
+def with_holes(name, *settings):
+    return lambda np, x: getattr(np, name)(x + HOLES.astype(x.dtype), *settings, axis=1)
+
+
+for name in ["sum", "prod", "cumsum", "cumprod", "mean", "var", "std", "max", "min", "median"]:
+    sample(f"nan{name}", with_holes(f"nan{name}"), normal(2, 4))
+sample("nanquantile", with_holes("nanquantile", 0.3), normal(2, 4))
+
+GRID = [0.1, 0.5, 1.25, 2.0]
+call("linspace", normal(2), normal(), num=4, axis=-1)
+call("logspace", normal(), normal(), num=3, endpoint=False)
+call("geomspace", uniform(1, 2), uniform(3, 4, 2), num=4)
+call("diff", normal(2, 4), n=2)
+call("ediff1d", normal(2, 2), normal(2))
+call("gradient", normal(3, 4))
+call("gradient-coordinates", normal(4), GRID, edge_order=2, not_in_jax="it lacks edge_order")
+call("trapezoid", normal(4, 2), GRID, axis=0)
+call("interp", [-1.0, 0.3, 0.4, 1.5, 3.0], GRID, normal(4))
+call("interp-period", [-1.2, 0.3, 5.0], GRID, normal(4), period=2.5)
+
+IDS = np.array([2, 0, 2, 1, 2])
+sample("bincount", lambda np, w: np.bincount(IDS, w), normal(5), not_in_jax=DYNAMIC)
+sample("histogram", lambda np, x, w: np.histogram(x, 3, weights=w), normal(6), normal(6))
+for name, start in {"sum": {}, "mean": {}, "max": {"initial": -np.inf}}.items():
+    sample(
+        f"segment_{name}",
+        lambda np, x, ids, name=name: getattr(gt, f"segment_{name}")(x, ids, 3),
+        normal(5, 2),
+        IDS,
+        reference=lambda np, x, ids, name=name, start=start: np.stack(
+            [getattr(x, name)(0, where=ids[:, None] == i, **start) for i in range(3)]
+        ),
+    )
+
+sample(
+    "sliding_window_view",
+    lambda np, x: np.lib.stride_tricks.sliding_window_view(x, (3, 2)),
+    normal(4, 5),
+    not_in_jax="it has no such function",
+)
+sample("apply_along_axis", lambda np, x: np.apply_along_axis(np.diag, 0, x), normal(2, 3))
+sample("apply_over_axes", lambda np, x: np.apply_over_axes(np.prod, x, (0, 2)), normal(2, 3, 2))
+
+sample("outer-of-ufunc", lambda np, x, y: np.subtract.outer(x, y), normal(2), normal(2, 3))
+sample("reduce", lambda np, x: np.logaddexp.reduce(x, 1), normal(2, 5))
+sample("accumulate", lambda np, x: np.maximum.accumulate(x), normal(6, 2))
+sample(
+    "reduceat",
+    lambda np, x: np.add.reduceat(x, np.array([0, 3, 1])),
+    normal(5),
+    not_in_jax="its loop has no reverse mode",
+)

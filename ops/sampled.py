@@ -1,0 +1,219 @@
+"""Functions known at sample points: making the points, differences, integrals, interpolation."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from gradtape.ops.checks import checked
+from gradtape.ops.elementwise import where
+from gradtape.ops.indexing import along, take_index
+from gradtape.ops.joining import at_least
+from gradtape.ops.op import Array
+from gradtape.ops.overrides import implements
+from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis, ravel
+from gradtape.ops.values import cast, common_dtype, operand, weak_operand
+
+
+@implements(np.linspace)
+def linspace(
+    start: Array,
+    stop: Array,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    """Evenly spaced values from `start` to `stop`."""
+    if (num := operator.index(num)) < 0:
+        raise ValueError(f"linspace got num={num}. The number of samples may not be negative.")
+    floats = common_dtype([weak_operand(start), weak_operand(stop), 1.0])
+    start, stop = np.broadcast_arrays(cast(start, floats), cast(stop, floats))
+    gaps = num - 1 if endpoint else num
+    step = (stop - start) / max(gaps, 1)
+    counts = np.arange(num).reshape(num, *[1] * start.ndim)
+    values = counts.astype(floats) * step + start
+    if endpoint and num > 1:
+        values = concatenate([values[:-1], stop[None]])
+    if dtype is not None:
+        values = cast(np.floor(values) if np.dtype(dtype).kind in "iu" else values, dtype)
+    values = moveaxis(values, 0, axis)
+    return (values, step if gaps > 0 else np.nan) if retstep else values
+
+
+@implements(np.logspace)
+def logspace(
+    start: Array,
+    stop: Array,
+    num: int = 50,
+    endpoint: bool = True,
+    base: Array = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Array:
+    """Values from `base ** start` to `base ** stop`, with evenly spaced exponents."""
+    base = weak_operand(base)
+    if np.ndim(base):
+        start = at_least(start, base.ndim)
+    values = moveaxis(np.power(base, linspace(start, stop, num, endpoint)), 0, axis)
+    return values if dtype is None else cast(values, dtype)
+
+
+@implements(np.geomspace)
+def geomspace(
+    start: Array,
+    stop: Array,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Array:
+    """Values from `start` to `stop`, each a constant multiple of the one before."""
+    start, stop = np.broadcast_arrays(operand(start), operand(stop))
+    floats = np.result_type(start.dtype, stop.dtype, 1.0, np.dtype(dtype))
+    message = "geomspace got an end that is zero, which no constant multiple can reach or leave."
+    start = checked(cast(start, floats), (start != 0) & (stop != 0), message)
+    stop = cast(stop, floats)
+    sign = np.sign(start)
+    values = sign * logspace(np.log10(start / sign), np.log10(stop / sign), num, endpoint)
+    ends = int(endpoint and num > 1)
+    values = concatenate([start[None], values[1 : num - ends], stop[None][:ends]])[:num]
+    return moveaxis(values if dtype is None else cast(values, dtype), 0, axis)
+
+
+def _joined_ends(before: Array, a: Array, after: Array, axis: int) -> Array:
+    one_slice = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+    parts = [operand(part) for part in (before, a, after) if part is not None]
+    parts = [part if part.ndim else broadcast_to(part, one_slice) for part in parts]
+    return concatenate(parts, axis) if len(parts) > 1 else a
+
+
+@implements(np.diff)
+def diff(
+    a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Array = None
+) -> Array:
+    """The differences between neighbours along an axis, taken `n` times over."""
+    a = operand(a)
+    if n < 0:
+        raise ValueError(f"diff got the order n={n}. It may not be negative.")
+    if n == 0:
+        return a
+    axis = normalize_axis_index(axis, a.ndim)
+    a = _joined_ends(prepend, a, append, axis)
+    for _ in range(n):
+        later, earlier = along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1])
+        a = later != earlier if a.dtype == bool else later - earlier
+    return a
+
+
+@implements(np.ediff1d)
+def ediff1d(ary: Array, to_end: Array = None, to_begin: Array = None) -> Array:
+    """The differences between neighbours in the flattened array, between optional ends."""
+    steps = diff(ravel(ary))
+    ends = [end if end is None else ravel(cast(end, steps.dtype)) for end in (to_begin, to_end)]
+    return _joined_ends(ends[0], steps, ends[1], 0)
+
+
+def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
+    """Estimates of the derivative along the last axis, from parabolas through three points."""
+    if f.shape[-1] <= edge_order:
+        raise ValueError(
+            f"gradient got an axis of length {f.shape[-1]}. It needs {edge_order + 1}."
+        )
+    if np.ndim(spacing) == 0:
+        inner = (f[..., 2:] - f[..., :-2]) / (2 * spacing)
+        first, last = diff(f[..., :2]) / spacing, diff(f[..., -2:]) / spacing
+    elif spacing.shape == f.shape[-1:]:
+        gaps = diff(cast(spacing, np.result_type(spacing.dtype, 1.0)))
+        chords = diff(f) / gaps
+        share = gaps[:-1] / (gaps[:-1] + gaps[1:])
+        inner = chords[..., :-1] * (1 - share) + chords[..., 1:] * share
+        first, last = chords[..., :1], chords[..., -1:]
+    else:
+        raise ValueError(
+            f"gradient got spacings of shape {spacing.shape} for an axis of length {f.shape[-1]}. "
+            "Give one number, or a coordinate for each sample."
+        )
+    if edge_order == 2:  # a parabola's chord has the mean of the slopes at its ends
+        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
+    return concatenate([first, inner, last], -1, dtype=f.dtype)
+
+
+@implements(np.gradient)
+def gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -> Any:
+    """Finite-difference slopes of samples along each axis. For autodiff, see `gt.grad`."""
+    f = operand(f)
+    f = f if f.dtype.kind in "fc" else cast(f, float)
+    axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
+    spacings = list(map(weak_operand, varargs)) or [1.0]
+    if len(spacings) == 1 and np.ndim(spacings[0]) == 0:
+        spacings *= len(axes)
+    if len(spacings) != len(axes):
+        raise TypeError(
+            f"gradient got {len(spacings)} spacings for {len(axes)} axes. Give one each."
+        )
+    if edge_order not in (1, 2):
+        raise ValueError(f"gradient got edge_order={edge_order}. Use 1 or 2.")
+    slopes = [
+        _slopes(f.swapaxes(each, -1), spacing, edge_order).swapaxes(each, -1)
+        for each, spacing in zip(axes, spacings, strict=True)
+    ]
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+@implements(np.trapezoid)
+def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Array:
+    """The integral along an axis, by the trapezoidal rule."""
+    y = moveaxis(y, axis, -1)
+    widths = weak_operand(dx) if x is None else diff(x, axis=axis if np.ndim(x) > 1 else -1)
+    if np.ndim(widths) > (x is not None):
+        widths = moveaxis(at_least(widths, y.ndim), axis, -1)
+    heights = y[..., 1:] + y[..., :-1]
+    if np.ndim(widths) == 0 and y.dtype.char in "fdFD":
+        return np.sum(heights, -1) * (widths / 2)
+    return np.sum(widths * heights / 2, -1)
+
+
+@implements(np.interp)
+def interp(
+    x: Array, xp: Array, fp: Array, left: Array = None, right: Array = None, period: Array = None
+) -> Array:
+    """The line through the points (xp, fp), at `x`. On a point, the slope is that to its right."""
+    fp = operand(fp)
+    x, xp, fp = (
+        cast(x, float),
+        cast(xp, float),
+        cast(fp, complex if fp.dtype.kind == "c" else float),
+    )
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise ValueError(
+            f"interp got xp of shape {xp.shape} and fp of shape {fp.shape}. Give two vectors of "
+            "one length, with at least one point."
+        )
+    if period is not None:
+        period = np.abs(cast(period, float))
+        period = checked(period, period != 0, "interp got period=0. For no period, pass None.")
+        order = np.argsort(xp % period)
+        xp, fp = take_index(xp % period, order), take_index(fp, order)
+        xp = concatenate([xp[-1:] - period, xp, xp[:1] + period])
+        return interp(x % period, xp, concatenate([fp[-1:], fp, fp[:1]]))
+
+    with np.errstate(all="ignore"):
+        slopes, sums = diff(fp) / diff(xp), fp[:-1] + fp[1:]
+        is_line = np.isfinite(slopes)
+        slopes = where(is_line, slopes, 0)
+        slopes = concatenate([slopes, slopes[-1:] if slopes.size else [0]])
+        # Next to an infinite or NaN value there is no line: that value fills the interval.
+        starts = concatenate([fp, where(is_line, fp[:-1], sums), fp[-1:]])
+    interval = np.maximum(np.searchsorted(xp, x, "right") - 1, 0)
+    below, above = x < xp[0], x > xp[-1]
+    offset = where(below | above, 0, x - take_index(xp, interval))
+    start = take_index(starts, interval + (offset != 0) * len(xp))
+    result = start + take_index(slopes, interval) * offset
+    for outside, value in ((below, left), (above, right)):
+        result = result if value is None else where(outside, value, result)
+    return result
