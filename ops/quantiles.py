@@ -124,7 +124,11 @@ _ranks_by_weight = primitive(
 
 
 def _quantiles(rows: Array, count: Array, q: Array, method: str, skip_nan: bool) -> Array:
-    rank = np.clip(_RANKS[method](count, q), 0, np.maximum(count - 1, 0))
+    rank = np.clip(
+        _RANKS[method](cast(count, np.result_type(q.dtype, np.float32)), q),
+        0,
+        np.maximum(count - 1, 0),
+    )
     if method in _WHOLE_RANKS:
         return _ranked(rows, count, skip_nan, rank)[0]
     below = np.floor(rank)

@@ -130,9 +130,7 @@ def histogram_bin_edges(
         if weights is not None:
             raise TypeError(f"A histogram got bins={bins!r} with weights. Give a number of bins.")
         plain = np.asarray(stop_gradient(a))
-        bins = (
-            len(np.histogram_bin_edges(plain, bins, limits, None if weights is None else plain)) - 1
-        )
+        bins = len(np.histogram_bin_edges(plain, bins, limits)) - 1
     if np.ndim(bins) == 1:
         rising = np.concatenate([[True], operand(bins)[1:] >= operand(bins)[:-1]])
         return checked(operand(bins), rising, "A histogram got edges out of order. Sort them.")

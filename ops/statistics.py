@@ -10,6 +10,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
 from gradtape.ops.checks import checked
 from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import select
 from gradtape.ops.joining import at_least
 from gradtape.ops.networks import sum_of_squares
 from gradtape.ops.norms import vector_norm
@@ -33,49 +34,22 @@ centered = primitive(
 )
 
 
-def _spread(
-    a: Array,
-    axis: Any,
-    dtype: Any,
-    ddof: float,
-    keepdims: bool,
-    mask: Array,
-    mean: Array,
-    correction: float | None,
-    root: bool,
-) -> Array:
-    if correction is not None and ddof != 0:
-        raise ValueError(
-            "var or std got both ddof= and correction=, which mean the same. Give one."
-        )
-    a, keepdims = operand(a), bool(keepdims)
-    axes = as_axes(axis, a.ndim)
-    dtype = np.result_type(a.dtype, 1.0) if dtype is None else np.dtype(dtype)
-    working = np.result_type(a.dtype, dtype, 1.0, np.float32)  # float16 squares overflow at 256
-    a = a if a.dtype == working else cast(a, working)
-
-    count: Array = math.prod([a.shape[i] for i in axes])
-    if mask is not True:
-        count = np.sum(broadcast_to(mask, a.shape), axes, keepdims=keepdims)
+def _deviations(a: Array, axes: Shape, mask: Array, mean: Array) -> Array:
     if mean is not None:
-        deviations = masked(a - mean, mask, 0)
-    elif mask is True:
-        deviations = centered(a, axis=axes)
-    else:
-        deviations = masked(a - stop_gradient(np.mean(a, axes, keepdims=True, where=mask)), mask, 0)
-        deviations = masked(
-            deviations - np.mean(deviations, axes, keepdims=True, where=mask), mask, 0
-        )
+        return masked(a - mean, mask, 0)
+    if mask is True:
+        return centered(a, axis=axes)
+    rough = a - stop_gradient(np.mean(a, axes, keepdims=True, where=mask))  # two passes here too
+    return masked(rough - np.mean(rough, axes, keepdims=True, where=mask), mask, 0)
 
-    freedom = np.maximum(count - (ddof if correction is None else correction), 0)
+
+def _mean_square(x: Array, axes: Shape, keepdims: bool, freedom: Array, root: bool) -> Array:
     if root:  # the norm stays in range where squares would not, and has the slope 0 at 0
-        result = vector_norm(deviations, axis=axes, keepdims=keepdims) / np.sqrt(freedom)
-    else:
-        squares = sum_of_squares(deviations.real, axis=axes, keepdims=keepdims)
-        if working.kind == "c":
-            squares = squares + sum_of_squares(deviations.imag, axis=axes, keepdims=keepdims)
-        result = squares / freedom
-    return cast(result, np.empty(0, dtype).real.dtype)
+        return vector_norm(x, axis=axes, keepdims=keepdims) / np.sqrt(freedom)
+    squares = sum_of_squares(x.real, axis=axes, keepdims=keepdims)
+    if x.dtype.kind == "c":
+        squares = squares + sum_of_squares(x.imag, axis=axes, keepdims=keepdims)
+    return squares / freedom
 
 
 def _spread_function(numpy_function: Any, root: bool, doc: str) -> Any:
@@ -92,9 +66,24 @@ def _spread_function(numpy_function: Any, root: bool, doc: str) -> Any:
         correction: float | None = None,
     ) -> Array:
         refuse(out=out)
-        if numpy_function in (np.nanvar, np.nanstd):
-            where = ~np.isnan(operand(a)) & where
-        return _spread(a, axis, dtype, ddof, keepdims, where, mean, correction, root)
+        if correction is not None and ddof != 0:
+            raise ValueError(f"{spread.__name__} got both ddof= and correction=. Give one of them.")
+        a, ddof = operand(a), ddof if correction is None else correction
+        axes = as_axes(axis, a.ndim)
+        skips_nan = numpy_function in (np.nanvar, np.nanstd) and a.dtype.kind in "fc"
+        if skips_nan:
+            where = a == a if where is True else (a == a) & where
+        count: Array = math.prod([a.shape[i] for i in axes])
+        if where is not True:
+            count = np.sum(broadcast_to(where, a.shape), axes, keepdims=keepdims)
+
+        dtype = np.result_type(a.dtype, 1.0) if dtype is None else np.dtype(dtype)
+        working = np.result_type(a.dtype, dtype, 1.0, np.float32)  # float16 squares soon overflow
+        deviations = _deviations(cast(a, working), axes, where, mean)
+        result = _mean_square(deviations, axes, bool(keepdims), np.maximum(count - ddof, 0), root)
+        if skips_nan:
+            result = select(count > ddof, result, np.nan)
+        return cast(result, np.empty(0, dtype).real.dtype)
 
     return implements(numpy_function)(named(spread, numpy_function, doc))
 

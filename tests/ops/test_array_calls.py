@@ -11,7 +11,8 @@ import gradtape as gt
 from gradtape.ops import nest
 
 LINES = Path(__file__).with_name("array_calls.txt").read_text().splitlines()
-CALLS = [line for line in LINES if line and not line.startswith("#")]
+CALLS = [line for line in LINES if line and line[0] not in "#!"]
+MISTAKES = [line[2:] for line in LINES if line.startswith("!")]
 SHAPES = {"s": (), "v": (5,), "u": (5,), "m": (3, 4), "c": (2, 3, 4), "e": (0, 3)}
 HOLES = np.array([[1, np.nan, 1, 1], [1, np.nan, 1, np.nan], [1, np.nan, 1, 1]])
 METHODS = (
@@ -19,8 +20,6 @@ METHODS = (
     "weibull linear median_unbiased normal_unbiased lower higher midpoint nearest"
 )
 TOLERANCES = {"float64": 1e-12, "complex128": 1e-12, "float32": 1e-5, "float16": 1e-2}
-
-pytestmark = pytest.mark.parametrize("call", CALLS)
 
 
 def arguments(dtype):
@@ -45,23 +44,22 @@ def run_tracked(call, values):
         return run(call, tensors), tape, tensors
 
 
+@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("dtype", [*TOLERANCES, "int64", "int8"])
-def test_values_dtypes_and_errors(call, dtype):
+def test_values_and_dtypes(call, dtype):
     values = arguments(dtype)
     try:
         want = run(call, values)
-    except Exception as error:
-        if dtype == "float64":  # in other dtypes, we may accept what NumPy refuses
-            kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
-            with pytest.raises(kind):
-                run_tracked(call, values)
-        return
+    except (TypeError, ValueError, OverflowError):
+        assert dtype != "float64"
+        return  # NumPy has no form of this call in this dtype
     got = run_tracked(call, values)[0]
     assert_close(got, want, TOLERANCES.get(dtype, 1e-3 if dtype == "int8" else 1e-12))
     got, want = ([np.asarray(x).dtype for x in nest.flatten(each)] for each in (got, want))
     assert got == want
 
 
+@pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_slopes_match_differences_of_numpy(call, dtype):
     values = arguments(dtype)
@@ -73,8 +71,9 @@ def test_slopes_match_differences_of_numpy(call, dtype):
 
     try:
         ahead, behind = moved(1e-6), moved(-1e-6)
-    except Exception:
-        return  # the test of errors has this call
+    except (TypeError, ValueError):
+        assert dtype != "float64"
+        return  # NumPy has no complex form of this call
     # A weight of zero discards the results that are not finite.
     weights = [w * np.isfinite(x) for w, x in zip(random_like(ahead), ahead, strict=True)]
     with np.errstate(invalid="ignore"):
@@ -90,3 +89,14 @@ def test_slopes_match_differences_of_numpy(call, dtype):
         gradients = tape.gradient(targets, tensors, seeds, "zero")
         got = sum(np.vdot(gradients[name].numpy(), directions[name]).real for name in values)
     assert got == pytest.approx(want, rel=1e-6, abs=1e-6)
+
+
+@pytest.mark.parametrize("call", MISTAKES)
+def test_mistakes_raise_as_in_numpy(call):
+    values = arguments("float64")
+    kinds = (TypeError, ValueError, IndexError, ArithmeticError, RuntimeError)
+    with pytest.raises(kinds) as caught:
+        run(call, values)
+    kind = next(each for each in caught.type.__mro__ if each.__module__ == "builtins")
+    with pytest.raises(kind):
+        run_tracked(call, values)
