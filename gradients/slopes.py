@@ -1,11 +1,8 @@
 """Rules for the ops that are slopes themselves: the second derivatives."""
 
-import numpy as np
-
 from gradtape.gradients.table import derivative
-from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
-from gradtape.ops.slopes import bessel_i, direction, power_term, sinc_derivative
+from gradtape.ops.slopes import bessel_i, direction, power_term, sinc_derivative, turning
 
 # A huge x meets a tiny slope first, so that no power of either leaves the range of floats.
 derivative("ArcsinSlope", lambda grad, x, out: grad * (x * out) * out * out)
@@ -14,16 +11,15 @@ derivative("ArctanSlope", lambda grad, x, out: grad * -2 * (x * out) * out)
 derivative("ArctanhSlope", lambda grad, x, out: grad * 2 * (x * out) * out)
 
 
-def turning(x: Array, y: Array) -> Array:
-    """`y / (x**2 + y**2)`, the slope of `arctan2(x, y)` by `x`. It is 0 at the origin."""
-    radius = np.hypot(x, y)
-    return direction(y, x) / select(radius == 0, np.inf, radius)
-
-
 derivative(
     "Direction",
     lambda grad, x, y: grad * turning(x, y) * direction(y, x),
     lambda grad, x, y, out: -grad * turning(x, y) * out,
+)
+derivative(
+    "Turning",
+    lambda grad, x, y, out: grad * -2 * out * turning(y, x),
+    lambda grad, x, y, out: grad * (turning(y, x) - out) * (turning(y, x) + out),
 )
 
 

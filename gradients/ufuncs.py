@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from gradtape.gradients.elementwise import share
-from gradtape.gradients.slopes import turning
 from gradtape.gradients.table import derivative, flat
 from gradtape.ops import slopes
 from gradtape.ops.elementwise import select
@@ -29,7 +28,7 @@ derivative("Arctanh", lambda grad, x: grad * slopes.arctanh_slope(x))
 derivative("Degrees", lambda grad: grad * (180 / math.pi))
 derivative("Radians", lambda grad: grad * (math.pi / 180))
 derivative(
-    "Arctan2", lambda grad, x, y: grad * turning(x, y), lambda grad, x, y: -grad * turning(y, x)
+    "Arctan2", lambda grad, x, y: grad * slopes.turning(x, y), lambda grad, x, y: -grad * slopes.turning(y, x)
 )
 derivative(
     "Hypot",

@@ -39,16 +39,28 @@ arcsinh_slope = formula_op("ArcsinhSlope", _arcsinh_slope, arity=1)
 arctanh_slope = formula_op("ArctanhSlope", _arctanh_slope, arity=1)
 
 
-def _direction(x: Array, y: Array) -> Array:
+def _scaled(x: Array, y: Array) -> tuple[Array, Array, Array, Array]:
+    """Two sides divided by the longer one, their sum of squares, and that longer side."""
     limits = np.finfo(np.result_type(x, y))
     x, y = (np.asarray(side, limits.dtype).clip(-limits.max, limits.max) for side in (x, y))
     longer = np.maximum(np.maximum(np.abs(x), np.abs(y)), limits.smallest_subnormal)
     x, y = x / longer, y / longer
-    return x / np.maximum(np.sqrt(x * x + y * y), 1)  # below 1 only at the origin
+    return x, y, np.maximum(x * x + y * y, 1), longer  # the sum is below 1 only at the origin
 
 
-# x / hypot(x, y), for sides of any size. It is 0 at the origin.
+def _direction(x: Array, y: Array) -> Array:
+    x, _, squares, _ = _scaled(x, y)
+    return x / np.sqrt(squares)
+
+
+def _turning(x: Array, y: Array) -> Array:
+    _, y, squares, longer = _scaled(x, y)
+    return y / squares / longer
+
+
+# The slopes of hypot(x, y) and arctan2(x, y) by x, for sides of any size. Both are 0 at the origin.
 direction = formula_op("Direction", _direction, arity=2)
+turning = formula_op("Turning", _turning, arity=2)
 
 
 def _power_term(factor: Array, x: Array, y: Array, logs: int) -> Array:
