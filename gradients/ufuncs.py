@@ -9,7 +9,11 @@ from gradtape.gradients.table import derivative, flat
 from gradtape.ops import slopes
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
+from gradtape.ops.overrides import RULES_FOR_LIBRARY
 from gradtape.ops.softmax import sigmoid
+
+# SciPy's ufuncs work on tensors too, yet SciPy is imported only by those who use it.
+RULES_FOR_LIBRARY["scipy.special"] = "gradtape.gradients.special"
 
 LN2, LN10 = math.log(2), math.log(10)
 
@@ -28,7 +32,9 @@ derivative("Arctanh", lambda grad, x: grad * slopes.arctanh_slope(x))
 derivative("Degrees", lambda grad: grad * (180 / math.pi))
 derivative("Radians", lambda grad: grad * (math.pi / 180))
 derivative(
-    "Arctan2", lambda grad, x, y: grad * slopes.turning(x, y), lambda grad, x, y: -grad * slopes.turning(y, x)
+    "Arctan2",
+    lambda grad, x, y: grad * slopes.turning(x, y),
+    lambda grad, x, y: -grad * slopes.turning(y, x),
 )
 derivative(
     "Hypot",

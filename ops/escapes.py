@@ -1,12 +1,149 @@
-"""What to tell someone whose tracked tensor was about to become a plain array or number."""
+"""What to tell someone whose tracked tensor was about to become a plain array or number.
+
+NumPy does not say why it wants an array, so the call that the user made is read off the stack.
+That decides only the wording of the error.
+"""
+
+import math
+import sys
+from types import FrameType
+
+import numpy as np
+
+_ASSIGNMENT = "a[i] = t"
+_INDEXING = "a[t]"
+
+# For each call that does not dispatch, what to write instead.
+REWRITES = {
+    "np.array": "gt.array([t, u])",
+    "np.asarray": "gt.asarray(t), or just t",
+    "np.asanyarray": "gt.asanyarray(t), or just t",
+    "np.ascontiguousarray": "gt.ascontiguousarray(t), or just t",
+    "np.asfortranarray": "gt.asfortranarray(t), or just t",
+    "np.full": "gt.full(shape, t)",
+    "np.full_like": "gt.full_like(a, t)",
+    "np.copyto": "a = gt.full_like(a, t), as you would write a = a + t for a += t",
+    "np.r_": "gt.r_[t, u]",
+    "np.c_": "gt.c_[t, u]",
+    "np.float32": "t.astype(np.float32)",
+    "np.float64": "t.astype(np.float64)",
+    "np.fromiter": "gt.array(list(items))",
+    "np.vectorize": "gt.vmap(f)(t)",
+    "a.dot": "a @ t, or np.dot(a, t)",
+    "a.fill": "a = gt.full_like(a, t)",
+    "a.searchsorted": "np.searchsorted(a, t)",
+    "a.take": "np.take(a, t)",
+    _ASSIGNMENT: "a = gt.array(a).at[i].set(t)",
+    _INDEXING: "gt.array(a)[t]",
+    "float": "just t",
+    "complex": "t + 0j",
+    "scipy.special.logsumexp": "gt.special.logsumexp(t)",
+    "scipy.special.softmax": "gt.special.softmax(t)",
+    "scipy.special.log_softmax": "gt.special.log_softmax(t)",
+    "scipy.special.polygamma": "gt.special.polygamma(n, t)",
+    "scipy.special.multigammaln": "gt.special.multigammaln(t, d)",
+    "scipy.linalg.cho_solve": "gt.linalg.cho_solve((c, lower), t)",
+    "scipy.linalg.expm": "gt.linalg.expm(t)",
+    "scipy.linalg.solve_triangular": "gt.linalg.solve_triangular(a, t)",
+    "math.erf": "gt.special.erf(t)",
+    "math.erfc": "gt.special.erfc(t)",
+    "math.gamma": "gt.special.gamma(t)",
+    "math.lgamma": "gt.special.gammaln(t)",
+    "math.fsum": "np.sum(gt.array([t, u]))",
+}
 
 
 def escape_error(call: str, tracker: str) -> TypeError:
     """The error for a call that would cut a tracked tensor off from its gradient."""
+    advice = f"Write {REWRITES.get(call, 'gt.array([t, u]) to put tensors together')}"
+    if call != "gt.constant" and (found := _users_call(wants_float=call == "float()")):
+        call, advice = found
     return TypeError(
         f"{call} got a tensor that {tracker} is tracking, and would silently lose its gradient. "
-        "Keep it a tensor: gt.array([t, u]) for np.array([t, u]), t itself for np.asarray(t), "
-        "np.sin(t) for math.sin(t), a @ t for a.dot(t), a = a + t for a += t, and "
-        "a = gt.array(a).at[i].set(t) for a[i] = t. To leave the gradient behind on purpose, use "
-        "t.numpy(), t.item() or gt.stop_gradient(t)."
+        f"{advice}. To leave the gradient behind on purpose, use t.numpy(), t.item() or "
+        "gt.stop_gradient(t)."
     )
+
+
+def _users_call(wants_float: bool) -> tuple[str, str] | None:
+    """The call that led from the user's code to here, and advice about it."""
+    frame: FrameType | None = sys._getframe()
+    while frame and _package(frame) in ("gradtape", "contextlib"):
+        frame = frame.f_back
+    names: list[str] = []  # the library functions on the way, outermost first
+    while frame and _package(frame) in ("numpy", "scipy", "gradtape"):
+        if _package(frame) != "gradtape":
+            names.insert(0, _library_function(frame))
+        frame = frame.f_back
+    if frame is None:
+        return None
+    written = _written_name(frame)
+    if names:  # a decorator may hide a library function's name, which the user's own line has
+        names.insert(1, f"{names[0].rpartition('.')[0]}.{written}")
+    # Compiled functions leave no frame. Those of math want a float, and NumPy's an array.
+    from_math = [f"math.{written}"] if wants_float and hasattr(math, written) else []
+    for name in names or [written, *from_math, f"a.{written}", f"np.{written}"]:
+        if advice := _advice(name):
+            return name, advice
+    if names and names[0].startswith("scipy"):
+        advice = "Write it with np.* and gt.special functions, or define it with gt.register_op"
+        return f"SciPy's {written}", advice
+    return None
+
+
+def _advice(name: str) -> str | None:
+    if name in REWRITES:
+        return f"Write {REWRITES[name]}"
+    module, _, function = name.rpartition(".")
+    twin_module = {"math": np, "scipy.linalg": np.linalg, "scipy.fft": np.fft}.get(module)
+    if twin_module and hasattr(twin_module, function):
+        return f"Write {twin_module.__name__.replace('numpy', 'np')}.{function} instead"
+    # NumPy looks for tensors among the arguments, but not inside lists.
+    is_numpy = module == "np.linalg" or (module == "np" and function in vars(np))
+    if is_numpy and function in dir(_twins(module)):
+        return f"Write gt{name[2:]} instead, which also finds the tensors in a list"
+    return None
+
+
+def _twins(module: str) -> object:
+    gt = sys.modules["gradtape"]
+    return gt.linalg if module == "np.linalg" else gt
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _library_function(frame: FrameType) -> str:
+    """The public name of the NumPy or SciPy function that runs in a frame."""
+    owner = frame.f_locals.get("self")
+    for name in ("r_", "c_"):
+        if owner is getattr(np, name):
+            return f"np.{name}"
+    if isinstance(owner, np.vectorize):
+        return "np.vectorize"
+    package, part = [*frame.f_globals["__name__"].split("."), ""][:2]
+    if package == "numpy":
+        package, part = "np", part * (part == "linalg")
+    return ".".join(filter(None, [package, part, frame.f_code.co_name]))
+
+
+def _written_name(frame: FrameType) -> str:
+    """What a frame is calling: the last name before the parenthesis, or a kind of subscript."""
+    import dis
+
+    done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    current = done[-1]
+    if current.opname == "STORE_SUBSCR":
+        return _ASSIGNMENT
+    if current.opname == "BINARY_SUBSCR" or current.argrepr == "[]":
+        return _INDEXING
+    # The function is the last thing loaded whose text starts where the call's does.
+    for each in reversed(done[:-1] if "CALL" in current.opname else []):
+        if each.opname.startswith("LOAD_") and _start(each.positions) == _start(current.positions):
+            return str(each.argval)
+    return ""
+
+
+def _start(positions: object) -> tuple[object, object]:
+    return getattr(positions, "lineno", None), getattr(positions, "col_offset", None)

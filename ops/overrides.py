@@ -156,7 +156,9 @@ def _call(key: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _run_untracked(function, args, kwargs, None)
     try:
         if kwargs and (accepted := _keywords(implementation)) is not None:
-            refuse(**{name: kwargs[name] for name in kwargs.keys() - accepted})
+            for name in kwargs.keys() - accepted:
+                if not isinstance(kwargs[name], str) or kwargs[name] != _DEFAULTS.get(name):
+                    refuse(**{name: kwargs[name]})
             return implementation(*args, **{k: v for k, v in kwargs.items() if k in accepted})
         return implementation(*args, **kwargs)
     except Unsupported as reason:
@@ -164,6 +166,9 @@ def _call(key: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     except NotNumbers:  # as in np.where(t > 0, "up", "down")
         missing = "None, text or other objects among its arrays"
     return _run_untracked(function, args, kwargs, missing)
+
+
+_DEFAULTS = {"casting": "same_kind", "device": "cpu"}  # spelling these out changes nothing
 
 
 @functools.cache
@@ -187,6 +192,8 @@ def _run_untracked(function: Any, args: Any, kwargs: dict[str, Any], missing: st
         try:
             return x._exit(name, "implicit")
         except TypeError:
+            if function is np.copyto:
+                raise  # np.full may have called it, and this error knows
             if writes:
                 raise TypeError(
                     f"{name} would write a tracked tensor into an array, where its gradient is "

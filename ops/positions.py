@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradtape.ops.batching import Call, all_batched, along_axis
+from gradtape.ops.batching import Call, all_batched, along_axis, broadcasting
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.index import nonzero
 from gradtape.ops.indexing import take_index
@@ -178,3 +178,33 @@ def argwhere(a: Array) -> Array:
     """The indices of the non-zero elements, one row for each."""
     a = operand(a)
     return stack(nonzero(a), 1) if a.ndim else stack(nonzero(ravel(a)), 1)[:, :0]
+
+
+_unravel = primitive(
+    "UnravelIndex",
+    lambda indices, shape, order: np.stack(np.unravel_index(indices, shape, order), -1),
+    differentiable=False,
+    batch=broadcasting(),
+    shape=lambda indices, shape, order: (*indices, len(shape)),
+)
+_ravel_index = primitive(
+    "RavelIndex",
+    lambda *indices, **attrs: np.ravel_multi_index(indices, **attrs),
+    kind="elementwise",
+    differentiable=False,
+)
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array, ...]:
+    """Positions in a flattened array, as one index for each axis."""
+    shape = as_shape(shape)
+    table = _unravel(operand(indices), shape=shape, order=order)
+    return tuple(table[..., axis] for axis in range(len(shape)))
+
+
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Array:
+    """One index for each axis, as positions in the flattened array."""
+    mode = mode if isinstance(mode, str) else tuple(mode)
+    return _ravel_index(*multi_index, dims=as_shape(dims), mode=mode, order=order)

@@ -11,7 +11,7 @@ from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, PUBLIC, Unsupported, implements, refuse
 from gradtape.ops.reductions import as_axes, masked, sum
 from gradtape.ops.tensor import Tensor
-from gradtape.ops.values import operand, weak_operand, zeros
+from gradtape.ops.values import cast, operand, stop_gradient, weak_operand, zeros
 
 _any = primitive("Any", lambda x, **attrs: x.any(**attrs), kind="reduction", differentiable=False)
 _all = primitive("All", lambda x, **attrs: x.all(**attrs), kind="reduction", differentiable=False)
@@ -119,6 +119,23 @@ def isreal(x: Array) -> Array:
 def iscomplex(x: Array) -> Array:
     """Whether each value has an imaginary part other than 0."""
     return imag(operand(x)) != 0
+
+
+@implements(np.linalg.matrix_rank)
+def matrix_rank(
+    A: Array, tol: Array = None, hermitian: bool = False, *, rtol: Array = None
+) -> Array:
+    """How many singular values of each matrix exceed a tolerance."""
+    A = stop_gradient(A)
+    if A.ndim < 2:
+        return cast(any(A), np.intp)
+    if tol is not None and rtol is not None:
+        raise ValueError("matrix_rank got both tol and rtol. Give at most one.")
+    values = np.linalg.svd(A, compute_uv=False, hermitian=hermitian)
+    if tol is None:
+        rtol = max(A.shape[-2:]) * np.finfo(values.dtype).eps if rtol is None else rtol
+        tol = np.max(values, -1, initial=0) * rtol
+    return count_nonzero(values > operand(tol)[..., None], -1)
 
 
 def _run_on(function: Any, stand_in: Any) -> None:

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_conversions_raise_only_while_a_tape_tracks_the_tensor(name, make):
         tape.watch(t)
         with pytest.raises((TypeError, ValueError)) as caught:
             convert(t * 1)
-        assert "gt.array" in reason(caught.value)
+        assert re.search(r"lose its gradient. .*gt\.|gt\.array", reason(caught.value))
         convert(gt.stop_gradient(t))
         with tape.stop_recording():
             convert(t)

@@ -35,6 +35,13 @@ CALLS = {
     "iscomplexobj": lambda x: (np.iscomplexobj(x), np.isrealobj(x), np.iscomplexobj(x[0] * 1j)),
     "dtypes": lambda x: np.result_type(x.astype("f4"), 1.0) == "f4" and np.can_cast(x, complex),
     "indices_from": lambda x: (np.diag_indices_from(x), np.triu_indices_from(x, 1)),
+    "unravel": lambda x: np.unravel_index(np.argsort(x[0]), (2, 2), order="F"),
+    "ravel": lambda x: np.ravel_multi_index((np.argsort(x[0]), 3), (3, 2), ["raise", "clip"]),
+    "matrix_rank": lambda x: (
+        np.linalg.matrix_rank(np.outer(x[0], x[0])),
+        np.linalg.matrix_rank(np.diag(x[0]), rtol=[0.1, 0.7]),
+        np.linalg.matrix_rank(x[0]),
+    ),
     "text": lambda x: np.array2string(x, precision=2),
     "like": lambda x: (np.zeros_like(x, int), np.ones_like(x, bool), np.full_like(x > 0, 2)),
 }

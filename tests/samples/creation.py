@@ -42,3 +42,4 @@ sample(
 )
 sample("count_nonzero", lambda np, x: x[np.count_nonzero(x[1:] > 0)], normal(4))
 sample("isclose", lambda np, x: x * np.isclose(x, 0, atol=0.5), [0.1, -1.0, 0.7])
+sample("unravel_index", lambda np, x: x[np.unravel_index(np.argmax(x), x.shape)], normal(2, 3))
