@@ -10,6 +10,7 @@ from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.products import conj
 from gradtape.ops.solvers import solved
+from gradtape.ops.values import stop_gradient
 
 
 @builtin_rule("Det", saves="inputs", discards=False)
@@ -32,5 +33,12 @@ def slogdet_gradient(op: ForwardOperation, by_sign: Array, by_log: Array) -> tup
     (a,), (sign, log) = op.inputs, op.outputs
     # The sign of a complex determinant turns with the imaginary part of the logarithm.
     grad = by_log + 1j * np.imag(by_sign * conj(sign)) if a.dtype.kind == "c" else by_log
-    grad = grad * select(np.isfinite(log), np.ones((), log.dtype), np.nan)
+    regular, n = np.isfinite(log), a.shape[-1]
+    grad = grad * select(regular, np.ones((), log.dtype), np.nan)
+    if a.ndim > 2 and 0 < n <= 3:
+        # Cofactors over the determinant beat LAPACK here. The unit keeps both of them in range.
+        log = select(regular, log, 0)
+        log_unit = stop_gradient(log) / n
+        factor = grad * sign * np.exp((n - 1) * log_unit - log)
+        return (factor[..., None, None] * conj(cofactors(a / np.exp(log_unit)[..., None, None])),)
     return (solved(adjoint(a), select(on_diagonal(a), grad[..., None, None], 0), strict=False),)

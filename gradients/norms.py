@@ -4,7 +4,7 @@ import numpy as np
 
 from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
-from gradtape.ops.elementwise import divide, multiply, select
+from gradtape.ops.elementwise import absolute, divide, multiply, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 
@@ -15,5 +15,8 @@ def norm_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     # Dividing first keeps every step in range. At the origin, dividing by inf gives the slope 0.
     slopes = divide(x, select(length == 0, np.inf, length))
     if order != 2:
-        slopes = np.sign(slopes) * select(slopes == 0, 1, np.abs(slopes)) ** (order - 1)
+        sizes = absolute(slopes)
+        # Below the order 2 the power is infinite or infinitely steep at 0, where the sign is 0.
+        sizes = sizes if order > 2 else select(sizes == 0, 1, sizes)
+        slopes = multiply(np.sign(slopes), sizes ** (order - 1))
     return (multiply(slopes, with_axes(op, grad)),)

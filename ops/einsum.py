@@ -13,7 +13,7 @@ from gradtape.ops.elementwise import multiply
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements, refuse
-from gradtape.ops.products import arranged
+from gradtape.ops.products import LONG_VECTOR, arranged
 from gradtape.ops.values import cast, operand
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's numbers
@@ -118,8 +118,8 @@ def _contraction(
         shape = [math.prod([lengths[x] for x in group if x in term]) for group in groups]
         return _Layout(tuple(order), tuple(shape))
 
-    # Matrix products pay unless they would be a stack of dot products, or of products of numbers.
-    by_matmul = bool((inner and (rows or columns or not stack)) or (rows and columns and not stack))
+    depth = math.prod([lengths[label] for label in inner])
+    by_matmul = bool((rows and columns) or (inner and (rows or columns or depth >= LONG_VECTOR)))
     if by_matmul:
         leading = [[label] for label in stack]
         left, right = layout(a, [*leading, rows, inner]), layout(b, [*leading, inner, columns])

@@ -13,11 +13,15 @@ from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import as_axes, reduced_shape, sum_kernel
 from gradtape.ops.softmax import as_float
 
+_RUN = 2048  # terms that einsum, with its several running totals, adds without visible drift
+
 
 def _sum_of_powers(x: Array, axis: Shape, order: float) -> Array:
     if order == 2 and x.dtype.char == "d" and len(axis) == x.ndim:
         flat = x.ravel("K")
         return flat.dot(flat).reshape((1,) * x.ndim)
+    if order == 2 and x.dtype.char in "fd" and axis == (x.ndim - 1,) and x.shape[-1] <= _RUN:
+        return np.einsum("...i,...i->...", x, x)[..., None]
     terms = x * x if order == 2 and x.dtype.kind == "f" else np.abs(x) ** order
     return sum_kernel(terms, axis, True)
 

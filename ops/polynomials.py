@@ -29,9 +29,9 @@ def _coefficients(p: Array) -> Array:
 @implements(np.polyval)
 def polyval(p: Array, x: Array) -> Array:
     """The polynomial at each `x`, by Horner's scheme."""
-    x = operand(x)
-    total = zeros(x.shape, x.dtype)
-    for coefficient in operand(p):
+    p, x = operand(p), operand(x)
+    total, *rest = p if len(p) > 1 else (zeros(x.shape, x.dtype), *p)
+    for coefficient in rest:
         total = total * x + coefficient
     return total
 

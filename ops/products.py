@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from gradtape.ops import buffers
+from gradtape.ops.batching import broadcasting
+from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import conjugate, multiply
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements, refuse
-from gradtape.ops.values import operand
+from gradtape.ops.values import operand, zeros
+
+LONG_VECTOR = 16  # from this length on, a stack of dot products is fastest as a `matmul`
 
 
 def conj(x: Array) -> Array:
@@ -111,6 +116,9 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1, keepdims: bool = False) -
         )
     if b.ndim == 1:
         total = product(conj(a), b)
+    elif a.shape[-1] >= LONG_VECTOR:
+        total = product(np.expand_dims(conj(a), -2), np.expand_dims(b, -1))
+        total = total.reshape(total.shape[:-2])
     else:
         terms = multiply(conj(a), b)
         total = np.sum(terms, -1, terms.dtype)
@@ -122,7 +130,7 @@ def matvec(x1: Array, x2: Array, /) -> Array:
     matrices, vectors = _matrices_and_vectors("matvec", x1, x2)
     if matrices.ndim == 2:
         return product(vectors, matrices.T)
-    return product(matrices, vectors[..., None])[..., 0]
+    return product(matrices, np.expand_dims(vectors, -1)).squeeze(-1)
 
 
 def vecmat(x1: Array, x2: Array, /) -> Array:
@@ -157,6 +165,24 @@ def kron(a: Array, b: Array) -> Array:
     return arranged(blocks, interleaved, tuple(map(operator.mul, a_shape, b_shape)))
 
 
+def _cross(a: Array, b: Array) -> Array:
+    result = buffers.empty(np.broadcast_shapes(a.shape, b.shape), np.result_type(a, b))
+    for i, j, k in ((0, 1, 2), (1, 2, 0), (2, 0, 1)):
+        component = np.multiply(a[..., j], b[..., k], out=result[..., i])
+        component -= a[..., k] * b[..., j]
+    return result
+
+
+crossed = primitive(
+    "Cross",
+    _cross,
+    kind="multilinear",
+    arity=2,
+    batch=broadcasting(1, 1),
+    shape=np.broadcast_shapes,
+)
+
+
 @implements(np.cross)
 def cross(
     a: Array, b: Array, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
@@ -169,11 +195,13 @@ def cross(
         raise ValueError(
             f"cross got vectors of lengths {a.shape[-1]} and {b.shape[-1]}. Each must be 2 or 3."
         )
-    u, v = ([x[..., i] for i in range(x.shape[-1])] for x in (a, b))
-    if len(u) == len(v) == 2:
-        return u[0] * v[1] - u[1] * v[0]
-    u, v = ([*x, 0][:3] for x in (u, v))
-    return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
+    if a.shape[-1] == b.shape[-1] == 2:
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    a, b = (
+        x if x.shape[-1] == 3 else np.concatenate([x, zeros((*x.shape[:-1], 1), x.dtype)], -1)
+        for x in (a, b)
+    )
+    return np.moveaxis(crossed(a, b), -1, axisc)
 
 
 @implements(np.linalg.cross)

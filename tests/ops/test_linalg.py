@@ -106,12 +106,23 @@ def test_cofactors_outlive_a_determinant_that_underflows(n):
     assert_close(gradient(linalg.det)(a * scale), cofactors(a) * 1e-290)
 
 
-def test_singular_slogdet_gives_nan_not_zero():
+@pytest.mark.parametrize("n", [3, 4])
+def test_slogdet_of_a_stack_with_huge_tiny_and_singular_matrices(n):
+    a, scales = normal(n, n), np.array([1e200, 1e-200, 1, 0])[:, None, None]
+    kept = lambda x: linalg.slogdet(x)[1][:3]  # noqa: E731
+    got = gradient(kept)(a * scales)
+    assert_close(got[:3] * scales[:3], np.stack([linalg.inv(a).T] * 3), 1e-12)
+    assert not got[3].any()
+    assert not along(kept, 1.0)(a * np.sign(scales))[3].any()
+
+
+@pytest.mark.parametrize("stack", [(), (2,)])
+def test_singular_slogdet_gives_nan_not_zero(stack):
     def rebuilt(a):
         sign, log = linalg.slogdet(a)
         return sign * np.exp(log)
 
-    assert np.isnan(gradient(rebuilt)(np.array([[1.0, 2], [2, 4]]))).all()
+    assert np.isnan(gradient(rebuilt)(np.ones((*stack, 2, 2)))).all()
 
 
 SPECTRAL = {
