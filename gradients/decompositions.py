@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradtape.gradients.degenerate import eigh_term, has_curvature, is_differentiated, svd_term
 from gradtape.gradients.registry import builtin_rule
 from gradtape.ops.decompositions import (
     gaps,
@@ -21,19 +22,23 @@ from gradtape.ops.decompositions import (
     tied,
 )
 from gradtape.ops.elementwise import multiply, select
-from gradtape.ops.listeners import current
 from gradtape.ops.matmul import product
 from gradtape.ops.matrices import adjoint, from_lower_triangle, in_triangle, on_diagonal
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.products import conj
 from gradtape.ops.solvers import solved, substituted
-from gradtape.ops.values import zeros
+from gradtape.ops.values import stop_gradient, zeros
 
 
-@builtin_rule("NoDerivative", saves=(1,), discards=False)
+@builtin_rule("NoDerivative", saves="inputs", discards=False)
 def no_derivative_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, None]:
-    return multiply(grad, select(op.inputs[1], np.nan, np.ones((), grad.dtype))), None
+    x, marked = op.inputs
+    if op.attrs["order"] == 2:
+        return grad * (
+            1 + select(marked, no_derivative_where(x - stop_gradient(x), marked), 0)
+        ), None
+    return multiply(grad, select(marked, np.nan, np.ones((), grad.dtype))), None
 
 
 def _into_triangle(grad: Array, lower: bool = True) -> Array:
@@ -98,24 +103,20 @@ def _is_row(vectors: Array, row: int) -> Array:
     return np.arange(vectors.shape[-2])[:, None] == row
 
 
-def _is_differentiated(x: Array) -> bool:
-    """Whether a higher derivative is being taken through this saved value."""
-    return any(each.differentiates and each.tracks(x) for each in current().active())
-
-
 def _weights(by_values: Array, values: Array, loose: Callable[[], Array]) -> Array:
     """The upstream of the values, as a row, for a loss that uses no vectors.
 
     At a tie, the second derivative has a term (upstream_i - upstream_j) / (value_i - value_j). It
-    is rightly left out for a constant upstream, as of a sum. Otherwise it is 0 / 0.
+    is rightly left out for a constant upstream, as of a sum. Otherwise it is 0 / 0, and NaN
+    unless the rule is given a curvature.
     """
     row = by_values[..., None, :]
-    return no_derivative_where(row, loose()) if _is_differentiated(values) else row
+    return no_derivative_where(row, loose()) if is_differentiated(values) else row
 
 
 def _guarded(vectors: Array, values: Array, loose: Callable[[], Array]) -> Array:
     """Saved vectors for use in a rule: as undefined for a higher derivative as for the first."""
-    return no_derivative_where(vectors, loose()) if _is_differentiated(values) else vectors
+    return no_derivative_where(vectors, loose()) if is_differentiated(values) else vectors
 
 
 def _with_diagonal(inner: Array, by_values: Array) -> Array:
@@ -124,9 +125,12 @@ def _with_diagonal(inner: Array, by_values: Array) -> Array:
     return inner + select(on_diagonal(inner), by_values[..., None], 0)
 
 
-@builtin_rule("Eigh", saves="outputs", fill_zeros=False)
+@builtin_rule("Eigh", fill_zeros=False)
 def eigh_gradient(op: ForwardOperation, by_values: Array, by_vectors: Array) -> tuple[Array]:
     (values, vectors), lower = op.outputs, op.attrs["UPLO"] == "L"
+    if by_vectors is None and has_curvature(op):
+        regular = product(vectors * by_values[..., None, :], adjoint(vectors))
+        return (_into_triangle(regular + eigh_term(op), lower),)
     if by_vectors is None:
         left = multiply(vectors, _weights(by_values, values, lambda: tied(values)))
     else:
@@ -165,7 +169,7 @@ def by_singular_values(a: Array, u: Array, s: Array, v: Array, by_s: Array) -> A
     return product(u, _weights(by_s, s, lambda: loose_vectors(a, s)[1]).mT * adjoint(v))
 
 
-@builtin_rule("SVD", saves="outputs", fill_zeros=False)
+@builtin_rule("SVD", fill_zeros=False)
 def svd_gradient(op: ForwardOperation, by_u: Array, by_s: Array, by_vh: Array) -> tuple[Array]:
     (a,), (u, s, vh) = op.inputs, op.outputs
     u, by_u = _without_spare_columns(u, by_u, s.shape[-1])
@@ -173,6 +177,9 @@ def svd_gradient(op: ForwardOperation, by_u: Array, by_s: Array, by_vh: Array) -
         adjoint(vh), by_vh if by_vh is None else adjoint(by_vh), s.shape[-1]
     )
     if by_u is None and by_v is None:
+        if has_curvature(op):
+            regular = product(u * by_s[..., None, :], adjoint(v))
+            return (regular + svd_term(a, u, s, v, op.attrs["curvature"]),)
         return (by_singular_values(a, u, s, v, by_s),)
     by_u, by_v = (zeros(x.shape, x.dtype) if by is None else by for x, by in ((u, by_u), (v, by_v)))
     if left_leads(a, op.attrs["hermitian"]):

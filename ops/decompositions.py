@@ -17,6 +17,8 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import Unsupported, implements
 from gradtape.ops.values import stop_gradient
 
+_ROUNDING = 8  # machine epsilons, within which LAPACK's results cannot be told apart
+
 
 class EigResult(NamedTuple):
     """Eigenvalues, and a matrix with an eigenvector in each column."""
@@ -40,14 +42,23 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-# Passes values on, and makes the gradient NaN at the marked elements unless they are discarded.
-no_derivative_where = primitive("NoDerivative", lambda x, marked: x, kind="elementwise")
+_no_derivative = primitive(
+    "NoDerivative", lambda x, marked, order: np.broadcast_arrays(x, marked)[0], kind="elementwise"
+)
+
+
+def no_derivative_where(x: Array, marked: Array, order: int = 1) -> Array:
+    """`x`, whose first (or second) derivative is NaN at marked elements that are not discarded."""
+    return _no_derivative(x, marked, order=order)
 
 
 def negligible(x: Array, values: Array) -> Array:
     """Where matrices `x` are within the rounding error of their eigenvalues or singular values."""
     largest = np.max(np.abs(stop_gradient(values)), -1, initial=0)
-    return np.abs(stop_gradient(x)) <= 8 * np.finfo(values.dtype).eps * largest[..., None, None]
+    return (
+        np.abs(stop_gradient(x))
+        <= _ROUNDING * np.finfo(values.dtype).eps * largest[..., None, None]
+    )
 
 
 def gaps(values: Array) -> Array:
@@ -60,11 +71,13 @@ def tied(values: Array) -> Array:
     return np.sum(negligible(gaps(values), values), -2, keepdims=True) > 1
 
 
-def _with_spare_columns(marked: Array, basis: Array) -> Array:
-    """Marks for a completed basis. Its spare columns are arbitrary, unless one is all there is."""
+def _with_spare_columns(marked: Array, basis: Array, deficient: Array) -> Array:
+    """Marks for a completed basis. A spare column is arbitrary, unless it is the only choice."""
     spare = basis.shape[-1] - marked.shape[-1]
-    arbitrary = np.full((*marked.shape[:-1], spare), spare > 1 or basis.dtype.kind == "c")
-    return np.concatenate([marked, arbitrary], -1) if spare else marked
+    if not spare:
+        return marked
+    arbitrary = np.full(spare, spare > 1 or basis.dtype.kind == "c")
+    return np.concatenate([marked, arbitrary | (np.sum(deficient, -1, keepdims=True) > 0)], -1)
 
 
 _cholesky = matrix_op("Cholesky", np.linalg.cholesky, arity=1)
@@ -92,13 +105,17 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise Unsupported(f"mode={mode!r}; it has one for 'reduced', 'complete' and 'r'")
     rows, columns = a.shape[-2:]
+    tall = a if rows >= columns else a[..., :rows]
+    q, r = _qr(tall, mode="complete" if mode == "complete" else "reduced")
+    # A column that depends on those before it leaves its own direction free, and all later ones.
+    sizes = np.abs(stop_gradient(r))
+    noise = _ROUNDING * np.finfo(r.dtype).eps * np.sum(sizes, -2)
+    free = np.cumsum(sizes.diagonal(0, -2, -1) <= noise, -1)[..., None, :] > 0
+    free = _with_spare_columns(free, q, free[..., -1:])
+    q = no_derivative_where(q, free)
+    r = no_derivative_where(r, free.mT & np.triu(np.ones(r.shape[-2:], bool)))
     if rows < columns:
-        q, r = _qr(a[..., :rows], mode="reduced")
         r = np.concatenate([r, product(adjoint(q), a[..., rows:])], -1)
-    else:
-        q, r = _qr(a, mode="complete" if mode == "complete" else "reduced")
-        if q.shape[-1] > columns:
-            q = no_derivative_where(q, _with_spare_columns(np.zeros(columns, bool), q))
     return r if mode == "r" else QRResult(q, r)
 
 
@@ -133,11 +150,20 @@ def real_if_possible(x: Array, source: Array) -> Array:
     return x.real if source.dtype.kind != "c" and holds_everywhere(x.imag == 0) else x
 
 
+def _eigen_pairs(a: Array) -> tuple[Array, Array]:
+    values, vectors = _eig(a)
+    # Tied values that also share their vector move like a square root, with no slope to speak of.
+    fixed = stop_gradient(vectors)
+    parallel = np.abs(product(adjoint(fixed), fixed)) > 1 - np.finfo(a.dtype).eps ** 0.5
+    defective = np.sum(parallel & negligible(gaps(values), values), -1) > 1
+    return no_derivative_where(values, defective), vectors
+
+
 @implements(np.linalg.eig)
 def eig(a: Array) -> EigResult:
     """The eigenvalues and the right eigenvectors, of length 1."""
     a = matrices(a, "eig")
-    values, vectors = _eig(a)
+    values, vectors = _eigen_pairs(a)
     vectors, values = no_derivative_where(vectors, tied(values)), real_if_possible(values, a)
     return EigResult(values, vectors if values.dtype.kind == "c" else vectors.real)
 
@@ -146,7 +172,7 @@ def eig(a: Array) -> EigResult:
 def eigvals(a: Array) -> Array:
     """The eigenvalues, in no set order."""
     a = matrices(a, "eigvals")
-    return real_if_possible(_eig(a)[0], a)
+    return real_if_possible(_eigen_pairs(a)[0], a)
 
 
 def _svd_shapes(a: Shape, full_matrices: bool, hermitian: bool) -> list[Shape]:
@@ -186,13 +212,9 @@ def svd(
         return s
     leading, following = loose_vectors(a, s)
     left, right = (leading, following) if left_leads(a, hermitian) else (following, leading)
-    left, right = _with_spare_columns(left, u), _with_spare_columns(right, vh.mT)
-    if full_matrices and a.size and a.shape[-2] != a.shape[-1]:
-        # A zero singular value's vector mixes with the spare ones.
-        deficient = negligible(s[..., None, -1:], s)
-        left, right = (
-            x | deficient & (np.arange(x.shape[-1]) >= s.shape[-1]) for x in (left, right)
-        )
+    deficient = negligible(s[..., None, -1:], s)
+    left = _with_spare_columns(left, u, deficient)
+    right = _with_spare_columns(right, vh.mT, deficient)
     return SVDResult(no_derivative_where(u, left), s, no_derivative_where(vh, right.mT))
 
 

@@ -12,6 +12,7 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import as_axes, reduced_shape, sum_kernel
 from gradtape.ops.softmax import as_float
+from gradtape.ops.values import cast
 
 _RUN = 2048  # terms that einsum, with its several running totals, adds without visible drift
 
@@ -27,8 +28,6 @@ def _sum_of_powers(x: Array, axis: Shape, order: float) -> Array:
 
 
 def _p_norm(x: Array, axis: Shape, keepdims: bool, order: float) -> Array:
-    if x.dtype.char == "e":
-        return _p_norm(x.astype(np.float64), axis, keepdims, order).astype(x.dtype)
     limits = np.finfo(x.dtype)
     with np.errstate(all="ignore"):
         total = _sum_of_powers(x, axis, order)
@@ -64,6 +63,8 @@ def _vector_norm(x: Array, order: Any, axis: Shape, keepdims: bool) -> Array:
         return np.sum(np.ceil(np.minimum(absolute(x), 1)), axis, keepdims=keepdims)
     if order == 1:
         return np.sum(absolute(x), axis, keepdims=keepdims)
+    if x.dtype == np.float16:  # the gradient is then right even if the norm is out of range
+        return cast(_vector_norm(cast(x, np.float32), order, axis, keepdims), x.dtype)
     order = 2.0 if order is None else float(order)
     return _p_norm_op(x, axis=tuple(sorted(axis)), keepdims=bool(keepdims), order=order)
 

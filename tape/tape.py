@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
+from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward
 from gradtape.gradients.registry import GradientRegistry, registry
 from gradtape.ops import nest
@@ -210,7 +211,7 @@ class Tape(Listener):
 
     def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """Carry out a plan, starting from one seed for each of its targets."""
-        gradients = backward(plan, seeds)
+        gradients = backward(with_curvatures(plan, seeds, Tape), seeds)
         others = [each for each in current().listeners if each.active and each is not self]
         if others and all(isinstance(each, Tape) for each in others):
             for outer in others:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward, found_nan
 from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import current, using
@@ -44,7 +45,11 @@ def jacobians(
 
 def _by_rows(plan: Plan, target: Tensor, sources: Sequence[Tensor]) -> list[Block]:
     plan = plan._replace(targets=[target.id])
-    return _over_basis(plan, target, sources, lambda seed: backward(plan, [seed]))
+
+    def sweep(seed: Tensor) -> Sequence[Array]:
+        return backward(with_curvatures(plan, [seed], Tape), [seed])
+
+    return _over_basis(plan, target, sources, sweep)
 
 
 def _by_columns(plan: Plan, targets: Sequence[Tensor], source: Tensor, index: int) -> list[Block]:

@@ -64,6 +64,12 @@ def test_norm_neither_overflows_nor_underflows(order, dtype, scale):
     np.testing.assert_allclose(got, np.sign(x) * np.abs(x / lengths) ** (order - 1), rtol)
 
 
+def test_a_norm_beyond_its_dtype_gives_no_silent_zero():
+    with np.errstate(over="ignore"):
+        assert_close(gradient(linalg.norm)(np.full(4, 6e4, np.float16)), np.full(4, 0.5))
+    assert np.isnan(gradient(linalg.norm)(np.full(4, 1e308))).all()
+
+
 def test_distances_of_points_to_themselves_add_nothing_at_any_order():
     x, v = normal(3, 2), normal(3, 2, seed=1)
     i, j = np.nonzero(~np.eye(3, dtype=bool))
@@ -191,6 +197,20 @@ def test_vectors_that_are_not_determined_give_nan(f, a):
 def test_a_determined_vector_is_unharmed_by_the_others(f, a):
     loss = lambda x: f(x) ** 4  # noqa: E731
     assert_close(gradient(loss)(a), differences(loss, a), 1e-7)
+
+
+@pytest.mark.parametrize("mode", ["reduced", "complete"])
+@pytest.mark.parametrize("shape", [(3, 2), (2, 2), (2, 3)])
+def test_qr_without_full_rank_gives_nan_not_zero(shape, mode):
+    a = np.zeros(shape)
+    a[0, 0] = 1
+    assert np.isnan(gradient(lambda a: np.matmul(*linalg.qr(a, mode))[-1, -1])(a)).any()
+
+
+def test_defective_eigenvalues_give_nan_and_leave_the_others_alone():
+    a = np.array([[1.0, 1, 0], [0, 1, 0], [0, 0, 3]])
+    assert np.isnan(gradient(lambda a: linalg.eigvals(a) ** 2)(a)).any()
+    assert_close(gradient(lambda a: linalg.eigvals(a)[2])(a), np.diag([0.0, 0, 1]))
 
 
 def test_complex_eigenvectors_with_no_first_entry():
