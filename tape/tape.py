@@ -191,6 +191,9 @@ class Tape(Listener):
 
     def plan(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Plan:
         """Choose the records that depend on the sources, and the inputs that need a gradient."""
+        for target in targets:
+            if isinstance(target, Variable):  # it may have been assigned since it was last read
+                self.on_read(target, target._snapshot)
         target_ids = [target.id for target in targets]
         if self._strays:
             refuse_strays(self._strays, self.producers, target_ids)

@@ -19,6 +19,14 @@ def test_reads_on_both_sides_of_an_assignment_add_up():
     assert [tape.gradient(y, v) for y in (before, after, [before, after])] == [4, 20, 24]
 
 
+def test_a_watched_variable_counts_as_a_target_after_an_assignment():
+    v = gt.Variable(2.0)
+    with gt.GradientTape() as tape:
+        y = v * v
+    v.assign(3.0)
+    assert tape.gradient([y, v], v) == 5
+
+
 @pytest.mark.parametrize("read", [gt.array, np.ravel, np.squeeze, np.real, np.sum, operator.pos])
 def test_what_was_read_does_not_follow_the_variable(read):
     v = gt.Variable([2.0])
