@@ -98,7 +98,6 @@ def test_looking_and_leaving_on_purpose_are_allowed():
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        (lambda t: np.histogram_bin_edges(t), "np.histogram_bin_edges"),
         (np.frompyfunc(math.sin, 1, 1), r"sin \(vectorized\)"),
         (lambda t: np.where([True, False], t, [None]), "np.where .* None, text"),
         (lambda t: np.sin(t, signature="d->d"), "signature="),

@@ -41,6 +41,7 @@ DISCARDS = {
     "minimum": lambda y: np.minimum(np.abs(y), [-1, 50]),
     "clip": lambda y: np.clip(y, [50, -50], 50),
     "sum(where=)": lambda y: np.sum(y, where=KEEP),
+    "nansum": lambda y: np.nansum(y + np.where(KEEP, 0, np.nan)),
     "after arithmetic": lambda y: (y * 2 - y)[1],
     "after reshaping": lambda y: np.concatenate([y, y]).reshape(2, 2).T[1, 0],
     "after a sum": lambda y: np.stack([y, y]).mean(axis=0)[1],
