@@ -36,6 +36,8 @@ def matmul_into(a: Array, b: Array, out: Array) -> Array:
         rows = math.prod(a.shape[:-1])
         flat = a.reshape(rows, a.shape[-1])
         np.matmul(_for_blas(flat), _for_blas(b), out=out.reshape(rows, *b.shape[1:]))
+    elif a.ndim > 2 and 1 in b.shape[-2:] and max(*a.shape[-2:], b.shape[-1]) <= 10:
+        np.einsum("...ij,...jk->...ik", a, b, out=out)  # less overhead for each tiny matrix
     elif a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product
         np.multiply(a, b, out=out)
     else:

@@ -55,7 +55,9 @@ def dot(a: Array, b: Array, out: None = None) -> Array:
     a, b = operand(a), operand(b)
     if a.ndim == 0 or b.ndim == 0:
         return multiply(a, b)
-    if b.ndim <= 2 and a.shape[-1] == b.shape[0]:
+    # Long vectors go the way of matrices, whose gradients reuse buffers.
+    long_vectors = a.ndim == b.ndim == 1 and a.nbytes >= buffers.LARGE
+    if b.ndim <= 2 and a.shape[-1] == b.shape[0] and not long_vectors:
         return product(a, b)
     return _contract("dot", a, b, (a.ndim - 1,), (max(b.ndim - 2, 0),))
 

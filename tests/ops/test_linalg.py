@@ -338,6 +338,14 @@ def test_odd_arguments_match_numpy():
         assert_close(got, expected)
 
 
+def test_products_of_long_vectors_and_of_many_tiny_matrices():
+    a, v = normal(5000, 2, 3), normal(5000, 3, 1, seed=1)
+    assert_close(gt.matmul(a, v), a @ v)
+    by_a, by_v = gt.grad(lambda a, v: np.sum(a @ v), (0, 1))(a, v)
+    assert_close([by_a, by_v], [np.broadcast_to(v.mT, a.shape), a.sum(1)[..., None]])
+    assert_close(gt.value_and_grad(np.vdot)(v, 2 * v), (2 * np.sum(v * v), 2 * v))
+
+
 def test_vecdot_takes_an_axis():
     a, b = normal(3, 2), normal(3, 2, seed=1)
     assert_close(gradient(lambda a: np.vecdot(a, b, axis=0))(a), b)
