@@ -47,3 +47,19 @@ def test_float16_logits_may_have_more_classes_than_float16_can_count():
     ]:
         assert got.dtype == np.float16
         assert_allclose(got, np.float16(want), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "expected"),
+    [
+        (lambda x: gt.nn.relu(x).sum(), [-1, 0, 1], [0, 0, 1]),
+        (np.max, [1, 1, 0], [0.5, 0.5, 0]),
+        (lambda x: np.min(x[None], axis=1).sum(), [1, 0, 0], [0, 0.5, 0.5]),
+        (np.max, [1, np.nan], [0, 1]),
+        (lambda x: np.sum(x**0 + x**0.0), [0], [0]),
+        (lambda x: np.where(True, x, x + np.nan).sum(), [1], [1]),
+        (gt.special.logsumexp, [-np.inf, 0], [0, 1]),
+    ],
+)
+def test_gradients_at_ties_and_special_values(f, x, expected):
+    assert_array_equal(gt.grad(f)(np.array(x, float)), expected)
