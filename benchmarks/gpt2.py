@@ -17,8 +17,6 @@ from benchmarks.processes import Host
 from benchmarks.tables import describe_machine, format_memory, format_time, markdown_table
 from examples import gpt2
 
-# PyTorch's own float32 rounding is larger than ours, so the verdict rests on its float64 result.
-VERDICT, TOLERANCE = "gradtape against PyTorch in float64", 1e-4
 LEARNING_RATE = 1e-4
 TEXT = (
     "A gradient tape writes down each operation as the program runs. To find a derivative, it "
@@ -32,9 +30,9 @@ def sample_tokens(source: str, batch: int, length: int) -> np.ndarray:
     return np.resize(tokenizer.encode(TEXT).ids, (batch, length + 1))
 
 
-def our_step(source, tokens, train):
+def our_step(source, tokens, train, dtype="float32"):
     """Return a call that gives the loss and the gradients by name, or takes a step with AdamW."""
-    model, optimizer = gpt2.load_model(source), gt.optim.AdamW(LEARNING_RATE)
+    model, optimizer = gpt2.load_model(source, dtype), gt.optim.AdamW(LEARNING_RATE)
 
     def step():
         loss, gradients = gpt2.loss_and_gradients(model, tokens)
@@ -82,15 +80,18 @@ def errors(found, expected) -> list[float]:
     return [abs(loss / true_loss - 1), float(np.max(distances))]
 
 
-def compare(source, tokens) -> dict[str, list[float]]:
-    """Return the errors between the two libraries, and of each against float64."""
-    ours, theirs = our_step(source, tokens, False)(), their_step(source, tokens, False)()
+def compare(source, tokens) -> tuple[dict[str, list[float]], bool]:
+    """Return the errors of each library against PyTorch in float64, and whether ours pass.
+
+    Float64 shows that the mathematics is the same. In float32 only rounding is left, and that
+    may be no worse than PyTorch's own.
+    """
     exact = their_step(source, tokens, False, "float64")()
-    return {
-        "gradtape against PyTorch": errors(ours, theirs),
-        VERDICT: errors(ours, exact),
-        "PyTorch against itself in float64": errors(theirs, exact),
-    }
+    wide = errors(our_step(source, tokens, False, "float64")(), exact)
+    ours = errors(our_step(source, tokens, False)(), exact)
+    theirs = errors(their_step(source, tokens, False)(), exact)
+    found = {"gradtape, float64": wide, "gradtape, float32": ours, "PyTorch, float32": theirs}
+    return found, bool(np.max(wide) < 1e-9 and np.max(ours) <= np.max(theirs))
 
 
 def measure(make_step, source, tokens, train, repeats) -> tuple[float, int | None]:
@@ -112,14 +113,15 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     tokens, status = sample_tokens(args.model, args.batch, args.length), 0
     print(describe_machine(["gradtape", "numpy", "torch", "transformers"]))
-    print(f"\n{args.model}, {args.batch} × {args.length} tokens, float32", flush=True)
+    print(f"\n{args.model}, {args.batch} × {args.length} tokens", flush=True)
 
     with Host("examples.gpt2", "transformers.models.gpt2.modeling_gpt2") as host:
         if args.only in (None, "check"):
-            found = host.run(compare, args.model, tokens, limit=600)
+            found, passed = host.run(compare, args.model, tokens, limit=600)
             rows = [[label, *[f"{x:.1e}" for x in pair]] for label, pair in found.items()]
-            print(f"\n{markdown_table(['relative error', 'loss', 'worst gradient'], rows)}")
-            status = int(not np.max(found[VERDICT]) < TOLERANCE)
+            header = ["relative error against PyTorch in float64", "loss", "worst gradient"]
+            print(f"\n{markdown_table(header, rows)}")
+            status = int(not passed)
         rows = []
         for kind in [kind for kind in ("gradient", "training") if args.only in (None, kind)]:
             for name, make_step in (("gradtape", our_step), ("PyTorch", their_step)):
@@ -127,7 +129,7 @@ def main(argv: list[str] | None = None) -> int:
                 seconds, memory = host.run(measure, *job, limit=600)
                 rows.append([f"{kind}, {name}", format_time(seconds), format_memory(memory)])
         if rows:
-            print(f"\n{markdown_table(['step, uncompiled', 'time', 'peak memory'], rows)}")
+            print(f"\n{markdown_table(['step, float32', 'time', 'peak memory'], rows)}")
     return status
 
 

@@ -26,12 +26,12 @@ DEFAULT_MODEL = "distilbert/distilgpt2"
 class Block(nn.Module):
     """Attention, then a two-layer perceptron. Each adds its result to the stream."""
 
-    def __init__(self, width, heads, eps):
+    def __init__(self, width, heads, eps, dtype):
         def dense(in_size, out_size):
-            return nn.Dense(in_size, out_size, initializer=np.zeros)  # the weights are loaded
+            return nn.Dense(in_size, out_size, initializer=np.zeros, dtype=dtype)  # loaded later
 
         self.heads = heads
-        self.ln_1, self.ln_2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
+        self.ln_1, self.ln_2 = [nn.LayerNorm(width, eps, dtype=dtype) for _ in range(2)]
         self.attn = {"c_attn": dense(width, 3 * width), "c_proj": dense(width, width)}
         self.mlp = {"c_fc": dense(width, 4 * width), "c_proj": dense(4 * width, width)}
 
@@ -46,12 +46,12 @@ class Block(nn.Module):
 class GPT2(nn.Module):
     """The language model, without dropout. Its parts are named as in the published weights."""
 
-    def __init__(self, config):
+    def __init__(self, config, dtype=np.float32):
         width, eps = config["n_embd"], config["layer_norm_epsilon"]
-        self.wte = nn.Embedding(config["vocab_size"], width, initializer=np.zeros)
-        self.wpe = nn.Embedding(config["n_positions"], width, initializer=np.zeros)
-        self.h = [Block(width, config["n_head"], eps) for _ in range(config["n_layer"])]
-        self.ln_f = nn.LayerNorm(width, eps)
+        self.wte = nn.Embedding(config["vocab_size"], width, initializer=np.zeros, dtype=dtype)
+        self.wpe = nn.Embedding(config["n_positions"], width, initializer=np.zeros, dtype=dtype)
+        self.h = [Block(width, config["n_head"], eps, dtype) for _ in range(config["n_layer"])]
+        self.ln_f = nn.LayerNorm(width, eps, dtype=dtype)
 
     def forward(self, tokens, last_only=False):
         """Return scores for the token that follows each position."""
@@ -71,9 +71,9 @@ def model_file(source, name):
     return Path(source, name) if Path(source).is_dir() else Path(hf_hub_download(source, name))
 
 
-def load_model(source):
+def load_model(source, dtype=np.float32):
     """Return GPT-2 with its published weights."""
-    model = GPT2(json.loads(model_file(source, "config.json").read_bytes()))
+    model = GPT2(json.loads(model_file(source, "config.json").read_bytes()), dtype)
     weights = load_file(model_file(source, "model.safetensors"))
     weights = {name.removeprefix("transformer."): array for name, array in weights.items()}
     model.load_state({name: weights[published_name(name)] for name in model.named_variables})
