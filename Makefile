@@ -6,13 +6,14 @@ EXTRAS_demo := jit,examples
 EXTRAS_dev := dev
 EXTRAS_bench := bench
 
-.PHONY: help demo test lint bench clean FORCE
+.PHONY: help demo test lint docs bench clean FORCE
 .PRECIOUS: .venv-%/dependencies .venv-%/sources
 
 help:
 	@echo "make demo    train a classifier on handwritten digits"
 	@echo "make test    run the tests (ARGS goes to pytest)"
 	@echo "make lint    check formatting, types and the order of imports between layers"
+	@echo "make docs    regenerate docs/ops.md"
 	@echo "make bench   time gradtape against its peers (try ARGS=--help)"
 	@echo "make clean   remove the environments and everything built"
 
@@ -27,6 +28,9 @@ lint: .venv-dev/sources
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy -p gradtape
 	.venv-dev/bin/lint-imports --no-logo
+
+docs: .venv-dev/sources
+	.venv-dev/bin/python -m docs.ops_page > docs/ops.md
 
 bench: .venv-bench/sources
 	@.venv-bench/bin/python -m benchmarks $(ARGS)

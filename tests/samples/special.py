@@ -1,6 +1,7 @@
 """Samples of SciPy's special functions, called directly on tensors."""
 
-import numpy
+import importlib
+
 import scipy.special
 
 import gradtape as gt
@@ -11,11 +12,10 @@ IN_JAX = "erf erfc erfinv ndtr logit gammaln psi xlogy xlog1py entr logsumexp so
 
 
 def library(np):
-    if np is numpy:
-        return scipy.special
-    import jax.scipy.special
-
-    return jax.scipy.special
+    """The special functions that go with NumPy, or with another library's copy of it."""
+    if np.__name__ == "jax.numpy":
+        return importlib.import_module("jax.scipy.special")
+    return getattr(np, "special", scipy.special)
 
 
 def special(name, *args, before=(), label="", source=scipy.special, **keywords):
