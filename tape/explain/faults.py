@@ -107,11 +107,26 @@ def backward_fault(steps: Steps) -> Fault | None:
         if source := _spoilt_source(steps, gradients, target, seed):
             said = f"output_gradients held {_kind(seed, _worst(seed))}"
             return Fault(None, f"{said}, and it reached ∇{source}.")
+    suspects = _suspects(steps)
     for step in steps.all:
         for each in step.contributions:
+            if each.input.id not in suspects:
+                continue
             if source := _spoilt_source(steps, gradients, each.input.id, each.total):
                 return Fault(step.operation, _blame(step, each, source))
     return Fault(None, "A variable's gradient overflowed in the sum over the values it has held.")
+
+
+def _suspects(steps: Steps) -> set[int]:
+    """The values from which an unbroken chain of bad gradients leads to a source.
+
+    Only these are probed, since a probe costs a whole sweep.
+    """
+    suspects = {each for ids in steps.plan.sources for each in ids}
+    for step in reversed(steps.all):
+        if any(x.input.id in suspects and not is_finite(x.value) for x in step.contributions):
+            suspects.update(output.id for output in step.operation.outputs)
+    return suspects
 
 
 def _spoilt_source(steps: Steps, gradients: list[Array], at: int, gradient: Array) -> str | None:

@@ -9,16 +9,19 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from gradtape.explain.records import Record
 from gradtape.gradients.registry import Rule
 
-# These rules are functions that cover every rank. Here is what they come to in the usual cases.
+# Some rules cover every rank, and NaN. Here is what they come to in the usual cases.
 _MATMUL = {
     (1, 1): ("grad * y", "grad * x"),
     (2, 1): ("np.outer(grad, y)", "x.T @ grad"),
     (1, 2): ("y @ grad", "np.outer(x, grad)"),
     (2, 2): ("grad @ y.T", "x.T @ grad"),
 }
+_BEATS = {"Maximum": ">", "Minimum": "<"}
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*\b(?!=[^=])")  # neither an attribute nor a keyword
 
 
@@ -41,6 +44,10 @@ def _usual_case(record: Record, position: int) -> str | None:
         return pair[position]
     if name == "Power" and position == 0 and last.is_literal and last.array != 0:
         return "grad * y * x ** (y - 1)"
+    result = record.outputs[0].array
+    if name in _BEATS and result is not None and not np.isnan(result).any():
+        mine, other = ("y", "x") if position else ("x", "y")
+        return f"share(grad, wins={mine} {_BEATS[name]} {other}, ties=x == y)"
     if name == "Absolute":
         return "grad * np.sign(x)"
     if name == "Transpose" and record.attrs["axes"] == (1, 0):

@@ -30,10 +30,10 @@ class SourceLine(NamedTuple):
     @property
     def place(self) -> str:
         """The file, without its folder, and the line number."""
-        return f"{Path(self.path).name}:{self.number}"
-
-    def __str__(self) -> str:
-        return f"{self.place}: {self.text}" if self.text else self.place
+        path = Path(self.path)
+        if path.parent.name.startswith("ipykernel_"):  # a notebook's cell, named by a hash
+            return f"line {self.number}"
+        return f"{path.name}:{self.number}"
 
 
 def users_frame(start: FrameType | None = None) -> FrameType:

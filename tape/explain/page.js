@@ -18,6 +18,7 @@ const styles = getComputedStyle(document.documentElement);
 const HEAT = Object.fromEntries(
   ["value", "grad", "negative", "fault"].map((kind) => [kind, styles.getPropertyValue(`--heat-${kind}`)]),
 );
+const shapeText = ({ shape }) => `(${shape.join(", ")}${shape.length === 1 ? "," : ""})`;
 const isBad = (text) => /nan|inf/.test(text);
 
 function amount(text) {
@@ -41,7 +42,7 @@ function cellsOf(picture, kind, strength) {
 
 /** What a card shows of an array: one number, or a heat map. */
 function thumbnail(picture, kind) {
-  if (!picture.rows) return element("span", "missing", picture.about);
+  if (!picture.rows.length) return element("span", "missing", picture.facts[0]);
   const cells = cellsOf(picture, kind, 0.95);
   if (!picture.shape.length) {
     const { text } = cells[0][0];
@@ -63,11 +64,11 @@ function thumbnail(picture, kind) {
 /** An array in the panel: a heat map, with its numbers if there is room. */
 function tile({ label, kind, picture: position }) {
   const picture = pictures[position];
-  const [rows, columns] = [picture.rows?.length ?? 0, picture.rows?.[0].split(" ").length ?? 0];
+  const [rows, columns] = [picture.rows.length, picture.rows[0]?.split(" ").length];
   const hasNumbers = rows > 0 && rows <= 5 && columns <= (rows > 1 ? 4 : 6) && picture.shape.length <= 2;
   const figure = element("figure", kind);
   if (rows) {
-    const grid = element("div", `grid ${hasNumbers ? "numbers" : rows <= 6 ? "roomy" : ""}`);
+    const grid = element("div", `grid ${hasNumbers ? "numbers" : rows <= 6 && columns <= 8 ? "roomy" : "dense"}`);
     grid.style.gridTemplateColumns = `repeat(${columns}, auto)`;
     for (const { text, colour } of cellsOf(picture, kind, hasNumbers ? 0.55 : 0.95).flat()) {
       const cell = element("div", isBad(text) ? "bad" : "", hasNumbers ? text : "");
@@ -77,8 +78,8 @@ function tile({ label, kind, picture: position }) {
     }
     figure.append(grid);
   }
-  const about = [picture.shape.join("×"), picture.about].filter(Boolean).join(", ");
-  figure.append(element("figcaption", "", label, hasNumbers ? "" : element("small", "", about)));
+  const facts = hasNumbers ? [] : [`shape ${shapeText(picture)}`, ...picture.facts];
+  figure.append(element("figcaption", "", label, ...facts.map((fact) => element("small", "", fact))));
   return figure;
 }
 
@@ -86,13 +87,13 @@ function tile({ label, kind, picture: position }) {
 
 const [WIDTH, HEIGHT, COLUMN, ROW] = [144, 84, 190, 20];
 
-function shape(parent, tag, attributes) {
+function svg(parent, tag, attributes) {
   const made = parent.appendChild(document.createElementNS(parent.namespaceURI, tag));
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
   return made;
 }
 
-const path = (parent, className, d) => shape(parent, "path", { class: className, d });
+const path = (parent, className, d) => svg(parent, "path", { class: className, d });
 
 /** Draw a wire along the start's lane, then a curve into the end. Gradients flow back along it. */
 function wire(parent, start, end, flowing) {
@@ -105,7 +106,7 @@ function wire(parent, start, end, flowing) {
   const outline = `M${from} ${start.y}H${turn}C${middle} ${start.y} ${middle} ${y} ${to - 6} ${y}H${to - 2}`;
   path(parent, flowing ? "flow" : "wire", outline);
   // A long lane may start off the screen, so it says whose it is where it turns off.
-  if (!flowing && turn - from > 4 * COLUMN) shape(parent, "text", { x: turn, y: start.y - 5 }).append(start.name);
+  if (!flowing && turn - from > 4 * COLUMN) svg(parent, "text", { x: turn, y: start.y - 5 }).append(start.name);
   if (!flowing) path(parent, "arrow", `M${to} ${y}l-8 -4v8z`);
   else if (current < backwardStart) path(parent, "arrow flowing", `M${to + 1} ${y}l-12 -7v14z`);
   else path(parent, "arrow flowing", `M${from - 1} ${start.y}l12 -7v14z`);
@@ -119,7 +120,7 @@ function buildGraph() {
     const heading = element("div", "title", element("b", "", card.name), card.detail);
     card.element = element("div", "card", heading, card.slots.value, card.slots.grad);
     card.element.title = `${card.name} ${card.detail}`;
-    card.element.dataset.shape = pictures[card.value].shape.join("×");
+    if (pictures[card.value].shape.length) card.element.dataset.shape = shapeText(pictures[card.value]);
     Object.assign(card.element.style, { left: `${card.x}px`, top: `${card.y - HEIGHT / 2}px` });
     card.element.onclick = () => dragged || jump(frameOf(card));
     world.append(card.element);
@@ -242,10 +243,20 @@ function drawPanel(frame) {
   byId("rule-box").hidden = !frame.rule;
 }
 
+/** Draw a crowded step smaller, before resorting to a scroll bar. */
+function shrinkToFit() {
+  const detail = byId("detail");
+  for (const zoom of [1, 0.9, 0.8, 0.7]) {
+    byId("groups").style.zoom = zoom;
+    if (detail.scrollHeight <= detail.clientHeight) return;
+  }
+}
+
 /** Give the panel the height that the steps need, so that the graph stays still between them. */
 function sizePanel() {
   const footer = document.querySelector("footer");
   footer.style.height = "auto";
+  byId("groups").style.zoom = 1;
   const stride = Math.ceil(frames.length / 60);
   const heights = frames.filter((_, i) => i % stride === 0).map((frame) => {
     drawPanel(frame);
@@ -253,6 +264,7 @@ function sizePanel() {
   });
   footer.style.height = `${Math.max(...heights) + 1}px`;
   drawPanel(frames[current]);
+  shrinkToFit();
 }
 
 function show(position) {
@@ -267,6 +279,7 @@ function show(position) {
   byId("count").textContent = `${current} / ${frames.length - 1}`;
   drawGraph(frame);
   drawPanel(frame);
+  shrinkToFit();
   follow(true);
   if (isLast) pause();
 }
@@ -321,6 +334,7 @@ document.onclick = (event) => event.detail && event.target.closest("button")?.bl
 document.title = byId("title").textContent = title;
 byId("slider").max = frames.length - 1;
 byId("slider").oninput = (event) => jump(Number(event.target.value));
+byId("not-finite").hidden = !pictures.some(({ rows }) => rows.some(isBad));
 buildGraph();
 show(0);
 // This also runs once at the start, and when a notebook shows an output that was folded away.

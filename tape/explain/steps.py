@@ -1,11 +1,8 @@
 """The engine's own backward pass, watched and told one record at a time."""
 
-import functools
-import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +15,7 @@ from gradtape.gradients.registry import OUTPUTS, Rule, positions_read
 from gradtape.ops import nest
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current, using
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, read_only
 from gradtape.plan import Plan
@@ -42,6 +39,36 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+class _Arrivals:
+    """All that one value's gradient receives, in order.
+
+    Totals are added up on demand, and pieces from indexing stay sparse until then. Keeping a dense
+    copy for each step would take n² memory for a loop of n reads.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.parts: list[Array] = []
+        self._latest: tuple[int, Array] = 0, None  # so that reading in order adds each part once
+
+    def part(self, index: int) -> Array:
+        part = self.parts[index]
+        with unrecorded():
+            return _frozen(scatter([part], self.shape) if type(part) is Piece else part)
+
+    def total(self, count: int) -> Array:
+        done, total = self._latest if self._latest[0] <= count else (0, None)
+        with unrecorded():
+            for part in map(self.part, range(done, count)):
+                total = part if total is None else total + part
+        self._latest = count, total
+        return _frozen(total)
+
+
+def _frozen(gradient: Array) -> Array:
+    return None if gradient is None else read_only(np.asarray(gradient))
+
+
 @dataclass(frozen=True, eq=False)
 class Contribution:
     """What one step adds to the gradient of one of its inputs."""
@@ -52,24 +79,23 @@ class Contribution:
     arithmetic: str | None  # the formula in numbers, if they are few
     raw: Array  # the rule's result, if it then had to be summed over broadcast axes; else None
     cleared: int  # elements with no finite slope that the program discarded, and so became 0
-    # All that the input receives, in order. Indexing gives sparse pieces, made dense on demand.
-    _parts: list[Array] = field(repr=False)
-    _index: int = field(repr=False)
+    _arrivals: _Arrivals
+    _index: int
 
     @property
     def value(self) -> Array:
         """The contribution, in the shape and dtype of the input."""
-        return self._sum(self._index, self._index + 1)
+        return self._arrivals.part(self._index)
 
     @property
     def before(self) -> Array:
         """The input's gradient before this step, or None if this is the first to arrive."""
-        return self._sum(0, self._index) if self._index else None
+        return self._arrivals.total(self._index)
 
     @property
     def total(self) -> Array:
         """The input's gradient so far, this contribution included."""
-        return self._sum(0, self._index + 1)
+        return self._arrivals.total(self._index + 1)
 
     @property
     def summed_axes(self) -> tuple[int, ...]:
@@ -85,14 +111,6 @@ class Contribution:
         """Such as `sum over axis 0`."""
         axes = self.summed_axes
         return f"sum over {'axis' if len(axes) == 1 else 'axes'} {', '.join(map(str, axes))}"
-
-    def _sum(self, start: int, stop: int) -> Array:
-        parts = self._parts[start:stop]
-        dense = [part for part in parts if type(part) is not Piece]
-        with unrecorded():
-            if pieces := [part for part in parts if type(part) is Piece]:
-                dense.append(scatter(pieces, self.input.shape))
-            return read_only(np.asarray(functools.reduce(operator.add, dense)))
 
     def __repr__(self) -> str:
         name, value = self.input.name, text.brief(self.value)
@@ -154,13 +172,13 @@ class Steps(Iterator[Step]):
     ) -> None:
         self.listing, self.plan = listing, plan
         self.seeds = [seed._value for seed in seeds]
-        self._parts: dict[int, list[Array]] = defaultdict(list)  # by tensor id
+        self._arrivals = {x.id: _Arrivals(x.shape) for x in listing.values.values()}
         self._calls: dict[int, _RuleCall] = {}  # by the id of the op's first output
         with unrecorded():
             with observing(self._watch):
                 self.results = backward(plan, seeds)
             for target, seed in zip(plan.targets, self.seeds, strict=True):
-                self._parts[target].append(seed)
+                self._arrivals.setdefault(target, _Arrivals(seed.shape)).parts.append(seed)
             planned = {op.output_ids[0] for op in plan.operations}
             self.all = [self._step(record, planned) for record in reversed(listing.records)]
         self.gradients = self.results if sources is None else nest.pack(sources, self.results)
@@ -185,7 +203,7 @@ class Steps(Iterator[Step]):
         key = record.stored.output_ids[0]
         if key not in planned:
             return Step(record, "it does not depend on a source")
-        if not any(self._parts[tensor_id] for tensor_id in record.stored.output_ids):
+        if not any(self._arrivals[output.id].parts for output in record.outputs):
             return Step(record, "no gradient comes back to it from the target")
         if key not in self._calls:
             return Step(record, "it is declared not differentiable")
@@ -202,7 +220,7 @@ class Steps(Iterator[Step]):
         )
         return Step(
             record,
-            upstreams=tuple(x if x is None else read_only(np.asarray(x)) for x in call.upstreams),
+            upstreams=tuple(map(_frozen, call.upstreams)),
             contributions=tuple(contributions),
             saved=tuple(x for x in dict.fromkeys(saved) if not x.is_literal),
             rule_source=formulas.rule_source(record, call.rule),
@@ -211,17 +229,18 @@ class Steps(Iterator[Step]):
 
     def _contribution(self, record: Record, call: "_RuleCall", position: int) -> Contribution:
         to, given = record.inputs[position], call.given[position]
-        parts, raw, cleared = self._parts[to.id], None, 0
+        arrivals, raw, cleared = self._arrivals[to.id], None, 0
+        index = len(arrivals.parts)
         if type(given) is Piece:
-            parts.append(given)
+            arrivals.parts.append(given)
         else:
-            parts.append(conform(given, to))
-            raw = None if given.shape == to.shape else read_only(np.asarray(given))
+            arrivals.parts.append(conform(given, to))
+            raw = None if given.shape == to.shape else _frozen(given)
             if given is not call.unmasked[position]:
                 cleared = np.sum(np.isfinite(given) & ~np.isfinite(call.unmasked[position]))
         formula, arithmetic = _in_words_and_numbers(record, call, position)
         return Contribution(
-            to, position, formula, arithmetic, raw, int(cleared), parts, len(parts) - 1
+            to, position, formula, arithmetic, raw, int(cleared), arrivals, index
         )
 
     def __next__(self) -> Step:

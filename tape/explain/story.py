@@ -25,7 +25,7 @@ class Story:
     def __init__(self, steps: Steps, records: list[Record]) -> None:
         self._steps = steps
         self._pictures: list[Json] = []
-        self._picture_of: dict[str, int] = {}
+        self._picture_of: dict[tuple[Any, ...], int] = {}
         self._cards: list[Json] = []
         self._card_of: dict[int, int] = {}  # by tensor id
         self._frames: list[Json] = []
@@ -223,28 +223,27 @@ class Story:
         return {"label": label, "kind": kind, "picture": self._picture(array, like)}
 
     def _picture(self, array: Array, like: Value | None = None) -> int:
+        """Where an array's shape, range and top left corner are among the pictures."""
+        corner: Array
         if array is None and like is not None:
-            picture: Json = {"shape": list(like.shape), "about": "not kept"}
+            shape, facts, corner = like.shape, ["not kept"], np.zeros(0)
         else:
-            picture = _picture_of(np.asarray(array))
-        position = self._picture_of.setdefault(repr(picture), len(self._pictures))
-        if position == len(self._pictures):
-            self._pictures.append(picture)
-        return position
+            array = np.asarray(array)
+            shape, facts, corner = array.shape, text.summary(array) or ["empty"], _corner(array)
+            facts += ["corner shown"] * (corner.size < array.size)
+        key = shape, *facts, corner.dtype, corner.tobytes()
+        if key not in self._picture_of:
+            self._picture_of[key] = len(self._pictures)
+            rows = [" ".join(map(text.number, row)) for row in corner.tolist()]
+            self._pictures.append({"shape": shape, "facts": facts, "rows": rows})
+        return self._picture_of[key]
 
 
-def _picture_of(array: Array) -> Json:
-    """An array's shape and range, and the corner of its first matrix as text, row by row."""
+def _corner(array: Array) -> Array:
     if array.size == 0:
-        return {"shape": list(array.shape), "about": "empty"}
-    corner = np.atleast_2d(array[(0,) * (array.ndim - 2)] if array.ndim > 2 else array)
-    corner = corner[:_ROWS, :_COLUMNS]
-    about = text.summary(array) + ["corner shown"] * (corner.size < array.size)
-    return {
-        "shape": list(array.shape),
-        "about": ", ".join(about),
-        "rows": [" ".join(map(text.number, row)) for row in corner.tolist()],
-    }
+        return np.zeros(0)
+    first_matrix = array[(0,) * (array.ndim - 2)] if array.ndim > 2 else np.atleast_2d(array)
+    return first_matrix[:_ROWS, :_COLUMNS]
 
 
 def _short_form(name: str, record: Record) -> str:

@@ -12,7 +12,7 @@ SMALL = 9  # elements; an array up to this size is written out in full
 
 def number(x: Any) -> str:
     """A number to four significant digits."""
-    if isinstance(x, bool | np.bool_ | int | np.integer):
+    if isinstance(x, (int, np.bool_, np.integer)):
         return str(x)
     return f"{x + 0:.4g}"  # adding 0 turns -0 into 0
 

@@ -1,9 +1,12 @@
 """A debug tape raises for a NaN or infinity that reaches a result, and names where it began."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import gradtape as gt
+from gradtape.explain import faults
 
 
 def gradient(f, value, call="gradient", **options):
@@ -118,6 +121,19 @@ def test_an_op_with_no_rule_is_still_traced_through():
     assert fault(lambda x: opaque(np.log(x)), -1.0).startswith("Log made NaN")
 
 
+def test_harmless_infinities_cost_no_probe(monkeypatch):
+    def f(x):
+        h = np.cbrt(x)
+        for _ in range(50):
+            h = h + np.sqrt(np.maximum(-1 - h * h, 0))  # an infinite slope, discarded each time
+        return h
+
+    probes = mock.Mock(wraps=faults.probe)
+    monkeypatch.setattr(faults, "probe", probes)
+    assert fault(f, 0.0).startswith("The gradient rule of Cbrt")
+    assert probes.call_count == 1
+
+
 def test_a_bad_seed_is_named():
     assert fault(np.sin, 1.0, output_gradients=np.nan).startswith("output_gradients held NaN")
 
@@ -155,7 +171,7 @@ def test_the_tape_can_be_stepped_through_after_it_raised():
 
 
 def test_a_debug_tape_gives_higher_derivatives_and_works_under_vmap():
-    assert gt.grad(lambda x: gradient_by(x))(2.0) == 12
+    assert gt.grad(gradient_by)(2.0) == 12
     assert gt.vmap(gradient_by)(np.array([1.0, 2.0])).tolist() == [3, 12]
 
 

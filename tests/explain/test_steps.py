@@ -76,6 +76,7 @@ def test_running_totals_are_not_overwritten_by_later_steps():
         each for step in tape.steps(y, x) for each in step.contributions if each.input.id == x.id
     ]
     assert [each.total.tolist() for each in to_x] == [[4, 4], [7, 7], [9, 9], [11, 9]]
+    assert to_x[1].before.tolist() == [4, 4]
     assert to_x[0].before is None
 
 
