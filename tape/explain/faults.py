@@ -44,8 +44,8 @@ def forward_fault(listing: Listing, plan: Plan) -> Fault | None:
     value, bad, record = target, _worst(target.array), None
     while value.id in producers:
         record = producers[value.id]
-        if any(x.array is None for x in record.inputs):
-            return None  # only a debug tape keeps all that the search needs
+        if any(x.array is None for x in record.inputs + record.outputs):
+            return Fault(None, f"{target.name} is not finite. Record with debug=True to see why.")
         culprit = _bad_input(record, value, bad, plan.registry)
         if culprit is None:
             heading = f"{record.op_name} made {_kind(value.array, bad)} in the forward pass"

@@ -239,9 +239,7 @@ class Steps(Iterator[Step]):
             if given is not call.unmasked[position]:
                 cleared = np.sum(np.isfinite(given) & ~np.isfinite(call.unmasked[position]))
         formula, arithmetic = _in_words_and_numbers(record, call, position)
-        return Contribution(
-            to, position, formula, arithmetic, raw, int(cleared), arrivals, index
-        )
+        return Contribution(to, position, formula, arithmetic, raw, int(cleared), arrivals, index)
 
     def __next__(self) -> Step:
         return next(self._remaining)

@@ -84,6 +84,15 @@ def test_the_page_holds_no_folder_names():
     assert os.path.dirname(__file__) not in html
 
 
+def test_a_tape_that_kept_too_little_blames_no_op():
+    x = gt.Variable(-np.ones(100))
+    with gt.GradientTape() as tape, np.errstate(all="ignore"):
+        y = np.sum(np.sqrt(x) + 1)
+    html = html_of(tape, y, x)
+    assert "y is not finite. Record with debug=True" in html
+    assert "made NaN" not in html
+
+
 def test_a_long_tape_is_refused_with_a_way_to_show_a_part():
     tape, h, w = chain(1200, debug=False)
     with pytest.raises(ValueError, match=r"1200 records.*records=range\(1100, 1200\)"):
