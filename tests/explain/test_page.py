@@ -88,7 +88,7 @@ def test_a_tape_that_kept_too_little_blames_no_op():
     x = gt.Variable(-np.ones(100))
     with gt.GradientTape() as tape, np.errstate(all="ignore"):
         y = np.sum(np.sqrt(x) + 1)
-    html = html_of(tape, y, x)
+    html = tape.visualize(y, x).html
     assert "y is not finite. Record with debug=True" in html
     assert "made NaN" not in html
 
