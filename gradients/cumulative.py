@@ -13,6 +13,7 @@ from gradtape.ops.cumulative import (
     running_sum,
     weights_after,
 )
+from gradtape.ops.elementwise import multiply
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import as_rows
@@ -29,7 +30,7 @@ def prod_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     order = [*[i for i in range(x.ndim) if i not in axes], *axes]
     slopes = product_slopes(as_rows(x, axes)).reshape([x.shape[i] for i in order])
     slopes = slopes.transpose([order.index(i) for i in range(x.ndim)])
-    return (with_axes(op, grad) * conj(slopes),)
+    return (multiply(with_axes(op, grad), conj(slopes)),)
 
 
 @builtin_rule("CumProd", saves="inputs", discards=False)

@@ -49,4 +49,4 @@ def standardize_gradient(op: ForwardOperation, grad: Array, by_scale: Array) -> 
 
 @builtin_rule("SumOfSquares", saves="inputs", discards=False)
 def sum_of_squares_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    return (2 * with_axes(op, grad) * op.inputs[0],)
+    return (multiply(2 * with_axes(op, grad), op.inputs[0]),)

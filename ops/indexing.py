@@ -11,7 +11,9 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched, batch_size, with_rank
 from gradtape.ops.dispatch import apply, primitive
 from gradtape.ops.index import ARRAY, Template, fill, parse, selected_shape
+from gradtape.ops.index_kernels import add_at, positions, read, write_alone
 from gradtape.ops.op import OPS, Array, Shape
+from gradtape.ops.reductions import total_dtype
 from gradtape.ops.shapes import broadcast_to
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import cast, is_python_integers, operand
@@ -34,12 +36,6 @@ def split_pieces(inputs: Sequence[Array], indices: Sequence[Template]) -> Iterat
         start = stop
 
 
-def _get_item(x: Array, *arrays: Array, index: Template) -> Array:
-    if index == (ARRAY,) and x.ndim:
-        return x.take(arrays[0], 0)  # several times faster for whole rows
-    return x[fill(index, arrays)]
-
-
 def _set_item(x: Array, values: Array, *arrays: Array, index: Template) -> Array:
     result = buffers.empty(x.shape, x.dtype)
     result[...] = x
@@ -56,49 +52,25 @@ def _set_item(x: Array, values: Array, *arrays: Array, index: Template) -> Array
 def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array:
     pieces = list(split_pieces(inputs, indices))
     dtype = np.result_type(*{piece.values.dtype for piece in pieces})
-    result = buffers.empty(shape, np.float32 if dtype == np.float16 else dtype)
-    result.fill(0)
+    result = buffers.empty(shape, total_dtype(dtype, len(pieces)))
+    if pieces[0].arrays:
+        result.fill(0)
+    else:
+        first = pieces.pop(0)
+        write_alone(result, first.template, first.values)
     for values, index, arrays in pieces:
         if arrays:
-            _add_at(result, index, arrays, values)
+            add_at(result, index, arrays, values)
         else:
             result[index] += values
     return result.astype(dtype, copy=False)
 
 
-def _add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array) -> None:
-    """`np.add.at`, with repeats summed in double precision, and many times faster."""
-    if total.dtype.kind == "c":
-        _add_at(total.real, index, arrays, values.real)
-        return _add_at(total.imag, index, arrays, values.imag)
-    if total.dtype.kind != "f" or total.itemsize > 8 or values.size < 32 or not total.size:
-        return np.add.at(total, fill(index, arrays), values)
-
-    if index == (ARRAY,) and total.ndim > 1:
-        # Whole rows, as in an embedding: only the rows that occur need a total.
-        rows = np.arange(len(total))[arrays[0]].reshape(-1)
-        unique, inverse = np.unique(rows, return_inverse=True)
-        width = math.prod(total.shape[1:])
-        places = (inverse[:, None] * width + np.arange(width)).reshape(-1)
-        total[unique] += np.bincount(places, values.reshape(-1)).reshape(-1, *total.shape[1:])
-        return None
-    if values.size <= min(256, total.size // 256):  # too few to drift, or to pay for the numbering
-        return np.add.at(total, fill(index, arrays), values)
-    places = flat_positions(total.shape, index, arrays).reshape(-1)
-    if places.size * 16 < total.size:
-        unique, inverse = np.unique(places, return_inverse=True)
-        total.flat[unique] += np.bincount(inverse, values.reshape(-1))
-    else:
-        total += np.bincount(places, values.reshape(-1), total.size).reshape(total.shape)
-    return None
-
-
 def flat_positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
-    """For each element that an index selects, its position in the flattened array."""
-    numbered = np.arange(math.prod(shape)).reshape(shape)
+    """`positions`, for index arrays that may be tensors."""
     if any(isinstance(array, Tensor) for array in arrays):
-        return get_item(numbered, index, arrays)
-    return np.asarray(numbered[fill(index, arrays)])
+        return get_item(np.arange(math.prod(shape)).reshape(shape), index, arrays)
+    return positions(shape, index, arrays)
 
 
 def _batched_index(
@@ -178,7 +150,7 @@ def _batch_scatter(
 
 
 _get = primitive(
-    "GetItem", _get_item, kind="linear", arity=1, batch=_batch_get_item, shape=selected_shape
+    "GetItem", read, kind="linear", arity=1, batch=_batch_get_item, shape=selected_shape
 )
 _set = primitive(
     "SetItem", _set_item, kind="linear", batch=_batch_set_item, shape=lambda x, *_, index: x

@@ -9,20 +9,12 @@ from numpy.lib.array_utils import normalize_axis_index
 from gradtape.ops.batching import Call, all_batched, along_axis, broadcasting
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.index import nonzero
-from gradtape.ops.indexing import take_index
+from gradtape.ops.indexing import flat_or_axis, take_index
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import reduced_shape
 from gradtape.ops.shapes import as_shape, ravel, stack
 from gradtape.ops.values import operand
-
-
-def _with_axis(a: Array, axis: int | None) -> tuple[Array, int]:
-    """An array and a non-negative axis of it. No axis means the flattened array."""
-    a = operand(a)
-    if axis is None or a.ndim == 0:
-        a, axis = ravel(a), axis or 0
-    return a, normalize_axis_index(axis, a.ndim)
 
 
 def _position_of_extreme(name: str, numpy_function: Any) -> Call:
@@ -38,7 +30,7 @@ def _position_of_extreme(name: str, numpy_function: Any) -> Call:
     def position(a: Array, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Array:
         refuse(out=out)
         a = operand(a)
-        searched, along = _with_axis(a, axis)
+        searched, along = flat_or_axis(a, axis)
         found = find(searched, axis=along)
         if not keepdims:
             return found
@@ -95,7 +87,7 @@ def argsort(
 ) -> Array:
     """The positions that would sort the values along an axis."""
     refuse(order=order)
-    a, axis = _with_axis(a, axis)
+    a, axis = flat_or_axis(a, axis)
     return _argsort(a, axis=axis, kind="stable" if stable else kind)
 
 
@@ -105,7 +97,7 @@ def argpartition(
 ) -> Array:
     """Positions that put the `kth` values where sorting would, with smaller ones before them."""
     refuse(order=order)
-    a, axis = _with_axis(a, axis)
+    a, axis = flat_or_axis(a, axis)
     return _argpartition(a, kth=as_shape(kth), axis=axis)
 
 

@@ -1,4 +1,4 @@
-"""Flipping, rolling and repeating, built from slices, broadcasts and reshapes."""
+"""Flipping, rolling and repeating, mostly built from slices, broadcasts and reshapes."""
 
 import math
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from gradtape.ops.batching import along_axis
+from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import along, flat_or_axis
 from gradtape.ops.joining import at_least
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import as_axes
-from gradtape.ops.shapes import as_shape, broadcast_to, concatenate, moveaxis, ravel, swapaxes
+from gradtape.ops.shapes import as_shape, broadcast_to, moveaxis, ravel, swapaxes
 from gradtape.ops.values import identity, operand, zeros
 
 
@@ -59,6 +61,11 @@ def rollaxis(a: Array, axis: int, start: int = 0) -> Array:
     return moveaxis(a, axis, start - (axis < start))
 
 
+rolled = primitive(
+    "Roll", np.roll, kind="linear", arity=1, batch=along_axis, shape=lambda shape, **_: shape
+)
+
+
 @implements(np.roll)
 def roll(a: Array, shift: Any, axis: Any = None) -> Array:
     """Shift the elements. Those that leave at one end come in at the other."""
@@ -66,10 +73,8 @@ def roll(a: Array, shift: Any, axis: Any = None) -> Array:
     if axis is None:
         return roll(ravel(a), shift, 0).reshape(a.shape)
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
-    for steps, each in np.broadcast(np.asarray(shift), axes):
-        if cut := -int(steps) % (a.shape[each] or 1):
-            a = concatenate([along(a, each, np.s_[cut:]), along(a, each, np.s_[:cut])], each)
-    return a
+    shifts, places = np.broadcast_arrays(np.asarray(shift).astype(np.intp), np.array(axes, np.intp))
+    return rolled(a, shift=tuple(shifts.tolist()), axis=tuple(places.tolist()))
 
 
 @implements(np.tile)

@@ -12,6 +12,7 @@ from gradtape.ops.checks import checked
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where
 from gradtape.ops.index import ARRAY
+from gradtape.ops.index_kernels import positions
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import implements
@@ -67,7 +68,7 @@ def _segment_max(data: Array, ids: Array, count: int) -> Array:
     kind, width = data.dtype.kind, math.prod(data.shape[1:])
     lowest = np.iinfo(data.dtype).min if kind in "iu" else False if kind == "b" else -np.inf
     result = np.full(count * width, lowest, data.dtype)
-    places = ids if width == 1 else (ids[:, None] * width + np.arange(width)).reshape(-1)
+    places = positions((count, width), (ARRAY,), [ids]).reshape(-1)
     with np.errstate(invalid="ignore"):
         np.maximum.at(result, places, data.reshape(-1))  # on vectors, `at` is many times faster
     return result.reshape(count, *data.shape[1:])

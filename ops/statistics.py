@@ -23,9 +23,12 @@ from gradtape.ops.values import cast, operand, stop_gradient
 
 def _center(x: Array, axis: Shape) -> Array:
     count = math.prod([x.shape[i] for i in axis]) or 1
-    result = np.subtract(x, sum_kernel(x, axis, True) / count, out=buffers.empty(x.shape, x.dtype))
-    # A second pass takes out the rounding of the mean, so a constant leaves exact zeros.
-    result -= sum_kernel(result, axis, True) / count
+    mean = sum_kernel(x, axis, True) / count
+    result = np.subtract(x, mean, out=buffers.empty(x.shape, x.dtype))
+    first = result[tuple([slice(1 if i in axis else None) for i in range(x.ndim)])]
+    if np.any(np.abs(first) < 1024 * np.finfo(x.dtype).eps * np.abs(mean)):
+        # The rounding of the mean may be all that is left. Take it out, so a constant gives zeros.
+        result -= sum_kernel(result, axis, True) / count
     return result
 
 

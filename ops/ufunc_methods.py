@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from gradtape.ops.batching import all_examples
 from gradtape.ops.cumulative import scan
+from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where as choose
 from gradtape.ops.indexing import along
 from gradtape.ops.op import Array
@@ -78,12 +80,27 @@ def reduce(
     return total.reshape(reduced_shape(x.shape, axes, keepdims))
 
 
+def _records(x: Array, largest: bool) -> Array:
+    """For each element, where the extreme of its row so far lies. The latest of a tie wins."""
+    so_far = (np.maximum if largest else np.minimum).accumulate(x, -1)
+    records = np.flatnonzero((x == so_far) | (x != x))  # each row starts with one
+    return (records % max(x.shape[-1], 1)).repeat(np.diff(records, append=x.size)).reshape(x.shape)
+
+
+_find_records = primitive(
+    "FindRecords", _records, differentiable=False, batch=all_examples, shape=lambda x, **_: x
+)
+
+
 def accumulate(ufunc: np.ufunc, array: Array, axis: int = 0, dtype: Any = None) -> Array:
     """`ufunc.accumulate`: the running results along an axis."""
     x = _converted(ufunc, array, dtype)
     axis = normalize_axis_index(axis or 0, x.ndim)
     if ufunc in _RUNNING:
         return _RUNNING[ufunc](x, axis, x.dtype)
+    if ufunc in (np.maximum, np.minimum):
+        places = _find_records(x.swapaxes(axis, -1), largest=ufunc is np.maximum)
+        return np.take_along_axis(x, places.swapaxes(axis, -1), axis)
     if ufunc in _ASSOCIATIVE or x.shape[axis] == 0:
         return scan(lambda a, b: [ufunc(a, b)], x.swapaxes(axis, -1))[0].swapaxes(axis, -1)
     return stack(itertools.accumulate(np.unstack(x, axis=axis), ufunc), axis)

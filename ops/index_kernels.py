@@ -1,0 +1,122 @@
+"""Fast ways to read and add at an index. NumPy is quickest with one vector of flat positions."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradtape.ops import buffers
+from gradtape.ops.index import ARRAY, Template, fill
+from gradtape.ops.op import Array, Shape
+
+_WHOLE = slice(None)
+_FEW = 256  # elements; too few to drift when added, or to pay for finding their flat positions
+_WIDE = 512  # elements in a row, from which it pays to add rows one at a time
+
+
+def _first_indexed_axis(index: Template, count: int, ndim: int) -> int | None:
+    """Where the arrays of an index start, if they are side by side and all else is kept whole."""
+    start = index.index(ARRAY) if count else 0
+    before, after = index[:start], index[start + count :]
+    if not count or any(entry != _WHOLE for entry in after):
+        return None
+    if before == (...,):
+        return ndim - count - len(after) if ndim >= count + len(after) else None
+    return start if len(index) <= ndim and all(entry == _WHOLE for entry in before) else None
+
+
+def _from_the_front(array: Array, length: int) -> Array:
+    """Checked indices along an axis, with the negative ones counted from the front."""
+    array = np.asarray(array, np.intp)
+    low, high = array.min(initial=length), array.max(initial=-1)
+    if low < -length or high >= length:
+        stray = low if low < -length else high
+        raise IndexError(f"The index {stray} is out of bounds for an axis of length {length}.")
+    return array + length * (array < 0) if low < 0 else array
+
+
+def positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
+    """For each element that an index selects, its position in the flattened array."""
+    start = _first_indexed_axis(index, len(arrays), len(shape))
+    if start is None:
+        return np.asarray(np.arange(math.prod(shape)).reshape(shape)[fill(index, arrays)])
+    stop = start + len(arrays)
+    places = _from_the_front(arrays[0], shape[start])
+    for array, length in zip(arrays[1:], shape[start + 1 : stop], strict=True):
+        places = _sum_of(places * length, _from_the_front(array, length))
+    selected = (*shape[:start], *places.shape, *shape[stop:])
+    places, width = places.reshape(-1), math.prod(shape[stop:])
+    if start:
+        blocks = np.arange(math.prod(shape[:start])) * math.prod(shape[start:stop])
+        places = _sum_of(blocks[:, None], places)
+    if width != 1:
+        places = _sum_of(places[..., None] * width, np.arange(width))
+    return places.reshape(selected)
+
+
+def _sum_of(a: Array, b: Array) -> Array:
+    try:
+        shape = np.broadcast(a, b).shape
+    except ValueError:
+        raise IndexError(f"Index arrays of shapes {a.shape} and {b.shape} do not match.") from None
+    return np.add(a, b, out=buffers.empty(shape, np.intp))
+
+
+def read(x: Array, *arrays: Array, index: Template) -> Array:
+    """`x[index]`."""
+    if not arrays:
+        return x[index]
+    if index == (ARRAY,) and x.ndim:
+        return x.take(arrays[0], 0)  # several times faster for whole rows
+    if x.nbytes >= buffers.LARGE and x.flags.c_contiguous:
+        start = _first_indexed_axis(index, len(arrays), x.ndim)
+        if start is not None and len(arrays) == 1:
+            return x.take(arrays[0], start)
+        if start == 0 and len(arrays) == x.ndim and max(map(np.size, arrays)) > 16 * _FEW:
+            return x.take(positions(x.shape, index, arrays))
+    return x[fill(index, arrays)]
+
+
+def write_alone(total: Array, index: Template, values: Array) -> None:
+    """Fill `total` with values at an index that has no arrays, and with zeros elsewhere."""
+    is_box = all(type(entry) is slice and entry.step is None for entry in index)
+    if is_box and total.nbytes >= buffers.LARGE and 2 * values.size > total.size:
+        for axis, entry in enumerate(index):  # only the margins need clearing
+            start, stop, _ = entry.indices(total.shape[axis])
+            total[(*index[:axis], slice(start))] = total[(*index[:axis], slice(stop, None))] = 0
+    else:
+        total.fill(0)
+    total[index] = values
+
+
+def add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array) -> None:
+    """`np.add.at` into a C-ordered array: many times faster, and with no drift in float32."""
+    if values.size < 32 or values.size <= min(_FEW, total.size // _FEW) or not total.size:
+        return np.add.at(total, fill(index, arrays), values)
+    values = values.astype(total.dtype, copy=False)
+    if index == (ARRAY,):  # whole rows, as in an embedding
+        rows = _from_the_front(arrays[0], len(total)).reshape(-1)
+        return _add_rows(total.reshape(len(total), -1), rows, values.reshape(len(rows), -1))
+    places = positions(total.shape, index, arrays).reshape(-1)
+    return _add_rows(total.reshape(-1, 1), places, values.reshape(-1, 1))
+
+
+def _add_rows(total: Array, rows: Array, values: Array) -> None:
+    if total.dtype.char in "fF" and len(rows) > _FEW:
+        # One row may come up often enough to drift, so add in double precision first.
+        found: Array = slice(None)
+        if len(rows) * 4 < len(total):  # only the rows that occur need a total
+            found, rows = np.unique(rows, return_inverse=True)
+        count = len(total) if type(found) is slice else len(found)
+        wide = buffers.empty((count, total.shape[1]), np.result_type(total.dtype, float))
+        wide.fill(0)
+        _add_rows(wide, rows, values)
+        total[found] += wide
+    elif total.shape[1] >= _WIDE:
+        for row, value in zip(rows.tolist(), values, strict=True):
+            total[row] += value
+    else:
+        places = rows if total.shape[1] == 1 else positions(total.shape, (ARRAY,), [rows])
+        # Only on vectors of one dtype does NumPy take its fast path.
+        terms = values.astype(total.dtype, copy=False).reshape(-1)
+        np.add.at(total.reshape(-1), places.reshape(-1), terms)
