@@ -5,6 +5,7 @@ from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import conj
 from gradtape.ops.cumulative import (
     delayed,
+    is_harmless,
     product_slopes,
     products_after,
     products_before,
@@ -13,7 +14,7 @@ from gradtape.ops.cumulative import (
     running_sum,
     weights_after,
 )
-from gradtape.ops.elementwise import multiply
+from gradtape.ops.elementwise import multiply, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import as_rows
@@ -33,29 +34,36 @@ def prod_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     return (multiply(with_axes(op, grad), conj(slopes)),)
 
 
-@builtin_rule("CumProd", saves="inputs", discards=False)
+@builtin_rule("CumProd", saves="inputs")
 def cumprod_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (x,), axis = op.inputs, op.attrs["axis"]
     slopes = running_product_slopes(conj(x).swapaxes(axis, -1), grad.swapaxes(axis, -1))
     return (slopes.swapaxes(axis, -1),)
 
 
-def _second_order(x: Array, after: Array, grad: Array) -> tuple[Array, Array]:
-    """The rule of `products_before(x) * after`, by `x` and by the weights that `after` sums."""
-    before = products_before(x)
-    # Each is a sum of products in which `grad` stands in for one of the factors.
-    earlier = recurrence(x, grad * before)
+def _tangent(x: Array, direction: Array) -> Array:
+    """How the running products move: `direction` stands in for each factor in turn."""
+    return recurrence(x, direction * products_before(x))
+
+
+def _curvature(x: Array, after: Array, grad: Array) -> Array:
+    """The gradient of `products_before(x) * after`, where `after` holds the later factors."""
     later = delayed(recurrence(x[..., ::-1], (grad * after)[..., ::-1]), 0)[..., ::-1]
-    return delayed(earlier, 0) * after + before * later, earlier
+    return delayed(_tangent(x, grad), 0) * after + products_before(x) * later
 
 
 @builtin_rule("ProdSlopes", saves="inputs", discards=False)
 def prod_slopes_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     x = conj(op.inputs[0])
-    return (_second_order(x, products_after(x), grad)[0],)
+    return (_curvature(x, products_after(x), grad),)
 
 
 @builtin_rule("CumProdSlopes", saves="inputs", discards=False)
 def cumprod_slopes_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
     x, weights = map(conj, op.inputs)
-    return _second_order(x, weights_after(x, weights), grad)
+    by_x = None
+    if op.needs[0]:
+        harmless = is_harmless(x, weights)
+        factors = select(harmless, x, 1)
+        by_x = select(harmless, _curvature(factors, weights_after(factors, weights), grad), 0)
+    return by_x, _tangent(x, grad) if op.needs[1] else None

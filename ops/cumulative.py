@@ -158,6 +158,12 @@ def weights_after(x: Array, weights: Array) -> Array:
     return recurrence(delayed(x[..., ::-1], 1), weights[..., ::-1])[..., ::-1]
 
 
+def is_harmless(x: Array, weights: Array) -> Array:
+    """False for a NaN or infinity beyond the last weight, which must not spoil the other slopes."""
+    in_use = np.cumsum(weights[..., ::-1] != 0, -1)[..., ::-1] > 0
+    return in_use | np.isfinite(x)
+
+
 def _safely(quick: Callable[..., Any], exact: Callable[..., Any], *arrays: Array) -> Array:
     """Try a formula that divides, then one that does not, then that one with more range."""
     for formula in (quick, exact):
@@ -187,9 +193,7 @@ def _running_product_slopes(x: Array, weights: Array) -> Array:
         return np.divide(totals, x, out=totals)
 
     def exact(x: Array, weights: Array) -> Array:
-        # A NaN or infinity beyond the last product that is used must not spoil the others.
-        used = np.logical_or.accumulate(weights[..., ::-1] != 0, -1)[..., ::-1]
-        x = np.where(used, x, 1)
+        x = np.where(is_harmless(x, weights), x, 1)
         return products_before(x) * weights_after(x, weights)
 
     return _safely(quick, exact, x, weights)

@@ -1,7 +1,7 @@
 """Gives `Tensor` its operators and ndarray's methods, each ending in the op of the same name."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -81,6 +81,29 @@ def astype(self: Tensor, dtype: Any, *, copy: bool = True) -> Array:
     return cast(self, dtype)
 
 
+def choose(self: Tensor, *choices: Any, mode: str = "raise") -> Array:
+    """`np.choose` by this tensor, among choices given as a sequence or one by one."""
+    return np.choose(self, choices[0] if len(choices) == 1 else choices, mode=mode)  # type: ignore[call-overload]
+
+
+def _in_place(name: str, rewrite: str) -> Method:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"t.{name}() would change a tensor, which is immutable. Write t = {rewrite}."
+        )
+
+    return method
+
+
+_IN_PLACE = {
+    "fill": "np.full_like(t, value)",
+    "partition": "np.partition(t, kth)",
+    "put": "t.ravel().at[i].set(v).reshape(t.shape)",
+    "resize": "np.resize(t, shape)",
+    "sort": "np.sort(t)",
+}
+
+
 def copy(self: Tensor, order: str = "C") -> Array:
     """A new tensor with the current value, through which gradients flow."""
     return identity(self)
@@ -90,6 +113,7 @@ _METHODS: dict[str, Any] = {
     **{f"__{name}__": operator for name, operator in _ARITHMETIC.items()},
     **{f"__r{name}__": _reflected(operator) for name, operator in _ARITHMETIC.items()},
     **{name: _numpy_method(name) for name in _AS_IN_NUMPY.split()},
+    **{name: _in_place(name, rewrite) for name, rewrite in _IN_PLACE.items()},
     "__lt__": elementwise.less,
     "__le__": elementwise.less_equal,
     "__gt__": elementwise.greater,
@@ -108,6 +132,7 @@ _METHODS: dict[str, Any] = {
     "reshape": reshape,
     "transpose": transpose,
     "astype": astype,
+    "choose": choose,
     "copy": copy,
     "read_value": copy,
     "flatten": shapes.ravel,

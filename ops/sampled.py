@@ -32,17 +32,17 @@ def linspace(
     if (num := operator.index(num)) < 0:
         raise ValueError(f"linspace got num={num}. The number of samples may not be negative.")
     floats = common_dtype([weak_operand(start), weak_operand(stop), 1.0])
-    start, stop = np.broadcast_arrays(cast(start, floats), cast(stop, floats))
+    working = np.result_type(floats, np.float32)  # float16 stops counting at 2048
+    start, stop = np.broadcast_arrays(cast(start, working), cast(stop, working))
     gaps = num - 1 if endpoint else num
     step = (stop - start) / max(gaps, 1)
-    counts = np.arange(num).reshape(num, *[1] * start.ndim)
-    values = counts.astype(floats) * step + start
+    counts = np.arange(num, dtype=np.finfo(working).dtype).reshape(num, *[1] * start.ndim)
+    values = counts * step + start
     if endpoint and num > 1:
         values = concatenate([values[:-1], stop[None]])
-    if dtype is not None:
-        values = cast(np.floor(values) if np.dtype(dtype).kind in "iu" else values, dtype)
-    values = moveaxis(values, 0, axis)
-    return (values, step if gaps > 0 else np.nan) if retstep else values
+    dtype = floats if dtype is None else np.dtype(dtype)
+    values = moveaxis(cast(np.floor(values) if dtype.kind in "iu" else values, dtype), 0, axis)
+    return (values, cast(step, floats) if gaps > 0 else np.nan) if retstep else values
 
 
 @implements(np.logspace)
