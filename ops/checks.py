@@ -11,12 +11,12 @@ _ERRORS = {error.__name__: error for error in (ValueError, TypeError, ZeroDivisi
 def _check(x: Array, is_valid: Array, error: str, message: str) -> Array:
     if not np.all(is_valid):
         raise _ERRORS[error](message)
-    return x
+    return x if np.shape(x) == np.shape(is_valid) else np.broadcast_arrays(x, is_valid)[0]
 
 
 _checked = primitive("Check", _check, kind="elementwise")
 
 
 def checked(x: Array, is_valid: Array, message: str, error: type[Exception] = ValueError) -> Array:
-    """`x` itself, or an error unless all of `is_valid`, which has the shape of `x`, is true."""
+    """`x` itself, or an error unless all of `is_valid`, which broadcasts with it, is true."""
     return _checked(x, is_valid, error=error.__name__, message=message)

@@ -83,8 +83,9 @@ def _batched_index(
     rank = max(np.ndim(x) - batched for x, batched in zip(arrays, is_batched, strict=True))
     aligned = [with_rank(x, rank) if b else x for x, b in zip(arrays, is_batched, strict=True)]
     places = flat_positions(shape, index, aligned)
+    roomy = tuple([length or 1 for length in shape])  # so that position 0 exists
     with_one, with_two = (
-        selected_shape(shape, *[(n,) + (1,) * rank] * len(arrays), index=index) for n in (1, 2)
+        selected_shape(roomy, *[(n,) + (1,) * rank] * len(arrays), index=index) for n in (1, 2)
     )
     axis = next(i for i, length in enumerate(with_one) if length != with_two[i])
     places = np.moveaxis(places, axis, 0)

@@ -130,10 +130,10 @@ def trim_zeros(filt: Array, trim: str = "fb", axis: Any = None) -> Array:
     filt, trim = operand(filt), trim.lower()
     if trim not in ("f", "b", "fb", "bf"):
         raise ValueError(f"trim_zeros got trim={trim!r}. Use 'f', 'b' or 'fb'.")
-    places = np.nonzero(filt) if filt.ndim else ()
+    present = filt != 0
     for each in as_axes(axis, filt.ndim):
-        found = places[each]
-        start = int(found.min()) if found.size and "f" in trim else 0
-        stop = 0 if not found.size else int(found.max()) + 1 if "b" in trim else None
-        filt = along(filt, each, slice(start, stop))
+        seen = np.cumsum(np.any(present, tuple([i for i in range(filt.ndim) if i != each])))
+        front = seen > 0 if "f" in trim else True
+        back = np.append(0, seen)[:-1] < seen[-1:] if "b" in trim else True
+        filt = along(filt, each, front & back)
     return filt

@@ -64,3 +64,7 @@ def test_repeats_do_not_drift(shape, dtype):
     count, tenth = 20_000, np.array(0.1, dtype)
     gradient = gt.grad(lambda x: np.sum(x[np.zeros(count, int)] * tenth))(np.ones(shape, dtype))
     np.testing.assert_allclose(gradient[0], count * float(tenth), rtol=np.finfo(dtype).eps)
+
+
+def test_vmap_with_its_own_indices_into_an_empty_array():
+    assert gt.vmap(np.sort)(np.zeros((2, 0, 3))).shape == (2, 0, 3)
