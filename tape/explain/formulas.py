@@ -50,8 +50,9 @@ def _usual_case(record: Record, position: int) -> str | None:
         return f"share(grad, wins={mine} {_BEATS[name]} {other}, ties=x == y)"
     if name == "Absolute":
         return "grad * np.sign(x)"
-    if name == "Transpose" and record.attrs["axes"] == (1, 0):
-        return "grad.T"
+    if name == "Transpose":
+        back = tuple(np.argsort(record.attrs["axes"]).tolist())
+        return "grad.T" if back == (1, 0) else f"np.transpose(grad, {back})"
     if name == "Reshape":
         return f"np.reshape(grad, {first.shape})"
     if name == "Sum":

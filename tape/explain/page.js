@@ -45,7 +45,8 @@ function thumbnail(picture, kind) {
   if (!picture.rows.length) return element("span", "missing", picture.facts[0]);
   const cells = cellsOf(picture, kind, 0.95);
   if (!picture.shape.length) {
-    const { text } = cells[0][0];
+    let { text } = cells[0][0];
+    for (const digits of [2, 1]) if (text.length > 8 && isFinite(text)) text = Number(text).toExponential(digits);
     return element("span", isBad(text) ? "bad" : text.length > 6 ? "long" : "", text);
   }
   const canvas = element("canvas", "");
