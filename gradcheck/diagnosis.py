@@ -32,12 +32,12 @@ class Diagnosis:
         self._which, _ = self._function.inputs.locate(slot)
         slots = self._function.inputs.slots(self._which)
         self._size = slots.size
-        if slots.size > 2 * FEW_ELEMENTS:
+        if slots.size > FEW_ELEMENTS:
             slots = np.union1d(rng.choice(slots, 15, replace=False), [slot])
         self._slots = slots[np.isfinite(self._function.point[slots])]
         search = Search(compare, rng)
         self._measured = [
-            culprit if other == slot else search.measure_element(other) for other in self._slots
+            culprit if other == slot else search.survey(other) for other in self._slots
         ]
         self._wrong = np.array([not measured.agrees for measured in self._measured])
 

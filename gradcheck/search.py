@@ -91,18 +91,18 @@ class Search:
             found.notes.setdefault(FAINT, []).extend(found.doubts.pop(NOISY))
         return found
 
-    def measure_element(self, slot: int) -> Measurement:
-        """Measure one element as carefully as it needs."""
-        slots = np.array([slot])
-        quick = self._quick(slots)
-        return quick if quick.agrees and quick.slope.sharp else self._careful(slots)
+    def survey(self, slot: int) -> Measurement:
+        """Measure one element well enough to describe a fault that is proved already."""
+        quick = self._quick(np.array([slot]))
+        clear = quick.slope.resolved(1e-7).any() and np.isfinite(quick.slope.error).all()
+        return quick if clear else self._careful(quick.slots)
 
     def _examine(self, group: Indices) -> list[Indices]:
         """Settle what can be settled about a group, and return the parts that remain."""
-        if group.size == 1:
-            self._conclude(self.measure_element(int(group[0])))
-            return []
         quick = self._quick(group)
+        if group.size == 1:
+            self._conclude(quick if quick.agrees and quick.slope.sharp else self._careful(group))
+            return []
         if not quick.agrees and self._convict(quick, careful=False):
             return []
         if quick.agrees:

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
 
     for name in dir(gt):  # some ops are defined on first use
-        getattr(gt, name)
+        dir(getattr(gt, name))
     if options.command == "ops":
         _print_table([("op", "kind", "gradient"), *gt.list_ops()])
         return 0

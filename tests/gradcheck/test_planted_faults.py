@@ -11,6 +11,10 @@ from support import of_floats, random_like
 import gradtape as gt
 from gradtape.ops.indexing import Piece
 
+# Factors for the gradient of an op's first input, which is one term of the chain rule, and for
+# those of the others.
+FAULTS = {"sign": (-1, -1), "scale": (1.001, 1.001), "dropped term": (0, 1)}
+
 
 def scaled(gradient, factor):
     if isinstance(gradient, Piece):
@@ -18,22 +22,12 @@ def scaled(gradient, factor):
     return None if gradient is None else gradient * factor
 
 
-FAULTS = {
-    "sign": lambda gradients, last: [scaled(each, -1) for each in gradients],
-    "scale": lambda gradients, last: [scaled(each, 1.001) for each in gradients],
-    # What one input contributes is one term of the chain rule.
-    "dropped term": lambda gradients, last: [
-        scaled(each, int(i != last)) for i, each in enumerate(gradients)
-    ],
-}
-
-
 def planted(name, fault):
     rule = gt.registry.lookup(name)
 
     def spoilt(op, *upstreams):
-        last = max(i for i, needed in enumerate(op.needs) if needed)
-        return fault(rule.backward(op, *upstreams), last)
+        first, gradients = op.needs.index(True), rule.backward(op, *upstreams)
+        return [scaled(gradient, fault[i != first]) for i, gradient in enumerate(gradients)]
 
     return gt.registry.override(name, dataclasses.replace(rule, backward=spoilt))
 
@@ -48,20 +42,9 @@ def recorded(f, xs):
     return tape, outputs, inputs
 
 
-def gradient_function(f, xs):
-    """f's gradient for fixed upstreams, with no ops of its own for a fault to spoil twice."""
-    weights = random_like(f(*xs))
-
-    def gradient(*xs):
-        tape, outputs, inputs = recorded(f, xs)
-        return [g for g in tape.compute_gradient(outputs, inputs, weights) if g is not None]
-
-    return gradient
-
-
-def rules_used_by(f, xs):
+def gradient_of_squares(f, *xs):
     tape, outputs, inputs = recorded(f, xs)
-    return {op.op_name for op in tape.plan(outputs, inputs).operations}
+    return [g for g in tape.compute_gradient(outputs, inputs, outputs) if g is not None]
 
 
 @functools.cache
@@ -70,38 +53,51 @@ def users_of_rules():
     direct, indirect = {}, {}
     for sample in sorted(SAMPLES.values(), key=lambda each: sum(x.size for x in each.args)):
         value, xs = of_floats(sample)
-        for users, f in ((direct, value), (indirect, gradient_function(value, xs))):
-            for name in rules_used_by(f, xs):
+        for users, f in (
+            (direct, value),
+            (indirect, functools.partial(gradient_of_squares, value)),
+        ):
+            tape, outputs, inputs = recorded(f, xs)
+            for name in {op.op_name for op in tape.plan(outputs, inputs).operations}:
                 users.setdefault(name, []).append((f, xs))
     return indirect | direct
 
 
-def changes(f, xs, name, fault):
-    gradient = gradient_function(f, xs)
-    before = gradient(*xs)
-    with planted(name, fault):
-        after = gradient(*xs)
-    return any(
-        not np.allclose(a, b, rtol=1e-5, atol=1e-10) for a, b in zip(after, before, strict=True)
-    )
+def changed_by(name, fault):
+    """A function of one small array whose gradient the fault changes, and that array; or None."""
+
+    def gradients(f, xs):
+        tape, outputs, inputs = recorded(f, xs)
+        return tape.compute_gradient(outputs, inputs, random_like(outputs))
+
+    for f, xs in users_of_rules()[name][:20]:
+        before = gradients(f, xs)
+        with planted(name, fault):
+            after = gradients(f, xs)
+        for i in sorted(range(len(xs)), key=lambda i: xs[i].size):
+            if before[i] is not None and not np.allclose(after[i], before[i], 1e-5, 1e-10):
+                fixed = list(map(gt.constant, xs))
+                return functools.partial(with_argument, f, fixed, i), xs[i]
+    return None
+
+
+def with_argument(f, xs, i, x):
+    return f(*xs[:i], x, *xs[i + 1 :])
 
 
 def built_in_rules():
-    return sorted(
-        name for name, rule in gt.registry.table().items() if rule.backward and not rule.foreign
-    )
+    dir(gt.special)  # loads the rules of SciPy's functions
+    rules = gt.registry.table()
+    return sorted(name for name, rule in rules.items() if rule.backward and not rule.foreign)
 
 
 @pytest.mark.parametrize("name", built_in_rules())
-def test_every_fault_that_changes_a_gradient_is_caught(name):
-    users = users_of_rules().get(name, [])[:20]
+def test_every_fault_that_changes_a_gradient_is_caught(name, monkeypatch):
+    monkeypatch.setattr("gradtape.gradcheck.check.blame", lambda _, failure, __: failure)  # slow
+    verdicts = {}
     for label, fault in FAULTS.items():
-        for f, xs in users:
-            if changes(f, xs, name, fault):
-                with planted(name, fault):
-                    report = gt.check_gradient(f, *xs, raise_on_failure=False)
-                assert report.verdict == "fail", label
-                break
-        else:  # only a step function, whose gradient is zero, cannot be spoilt
-            assert users
-            assert not any(changes(*user, name, FAULTS["sign"]) for user in users)
+        if changed := changed_by(name, fault):
+            with planted(name, fault):
+                verdicts[label] = gt.check_gradient(*changed, raise_on_failure=False).verdict
+    assert verdicts == dict.fromkeys(verdicts, "fail")
+    assert verdicts or not changed_by(name, (0, 0))  # a step function's zeros cannot be spoilt

@@ -54,9 +54,7 @@ def test_value_and_dtype_match_numpy(sample, convert, rtol):
 
 
 def test_gradient_matches_differences(sample):
-    gradient, xs, weights = gradient_of(sample)
-    expected, _ = of_floats(sample, sample.expected)
-    assert_is_gradient(gradient(*xs), lambda *xs: inner(weights, expected(*xs)), xs)
+    gt.check_gradient(sample, *sample.args)
 
 
 @pytest.mark.parametrize("name", [name for name, each in SAMPLES.items() if not each.not_in_jax])
