@@ -35,9 +35,10 @@ OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observe
 def any_nan(*values: Array) -> bool:
     """Whether there may be a NaN among the values. One BLAS pass over each tells."""
     for value in values:
+        if value.nbytes >= buffers.LARGE and 0 in value.strides:  # one copy of a broadcast will do
+            value = value[tuple([slice(None if stride else 1) for stride in value.strides])]
         flat = value.ravel("K")
-        total = flat.dot(flat) if value.dtype.char in "fd" else np.add.reduce(np.abs(flat))
-        if math.isnan(total):
+        if math.isnan(flat.dot(flat)) if value.dtype.char in "fd" else np.isnan(flat).any():
             return True
     return False
 

@@ -173,3 +173,10 @@ def test_on_a_branch_cut_the_slope_belongs_to_the_value(f, x):
 
     difference = (part(np.array(x + 1e-6)) - part(np.array(x - 1e-6))) / 2e-6
     np.testing.assert_allclose(derivative(part, x, by=[0]), difference, atol=1e-8)
+
+
+def test_a_large_broadcast_gradient_is_searched_for_nan_too():
+    x = gt.Variable(np.zeros((2, 20_000)))
+    with gt.GradientTape() as tape:
+        root = np.sqrt(x.sum(1) + np.array([4, 0]))[0]
+    assert np.array_equal(tape.gradient(root, x), np.broadcast_to([[0.25], [0]], x.shape))
