@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from gradtape.gradients.registry import builtin_rule
-from gradtape.gradients.table import derivative, flat
+from gradtape.gradients.table import conj, derivative, flat
 from gradtape.ops.elementwise import sech_squared, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
@@ -23,7 +23,6 @@ derivative("Subtract", lambda grad: grad, lambda grad: -grad)
 derivative("Negative", lambda grad: -grad)
 derivative("Multiply", lambda grad, y: grad * y, lambda grad, x: grad * x)
 derivative("Divide", lambda grad, y: grad / y, lambda grad, y, out: -(grad * out) / y)
-derivative("Remainder", lambda grad: grad, lambda grad, x, y: -grad * np.floor_divide(x, y))
 derivative("Square", lambda grad, x: grad * 2 * x)
 derivative("Sqrt", lambda grad, out: grad * 0.5 / out)
 
@@ -37,6 +36,14 @@ derivative("Sinh", lambda grad, x: grad * np.cosh(x))
 derivative("Cosh", lambda grad, x: grad * np.sinh(x))
 derivative("Tanh", lambda grad, x: grad * sech_squared(x))
 derivative("SechSquared", lambda grad, x, out: grad * -2 * out * np.tanh(x))
+
+
+def by_divisor(grad: Array, x: Array, y: Array, out: Array) -> Array:
+    """A remainder falls by the quotient, which x / y may overstate, as it does for 1 % 0.1."""
+    return -grad * np.rint((x - out) / y)
+
+
+derivative("Remainder", lambda grad: grad, by_divisor)
 
 
 def _tan_formula(grad: Array, x: Array, out: Array) -> Array:
@@ -106,7 +113,7 @@ derivative(
 
 @builtin_rule("Conjugate", saves="none", discards=False)
 def conjugate_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    return (np.conj(grad),)
+    return (conj(grad),)
 
 
 @builtin_rule("Real", saves="none", discards=False)

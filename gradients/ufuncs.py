@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradtape.gradients.elementwise import share
+from gradtape.gradients.elementwise import by_divisor, share
 from gradtape.gradients.table import derivative, flat
 from gradtape.ops import slopes
 from gradtape.ops.elementwise import select
@@ -76,8 +76,7 @@ derivative(
 )
 
 derivative("Fabs", lambda grad, x: grad * np.sign(x))
-# x / y may round up to a whole number that the op did not take away, as in fmod(1, 0.1).
-derivative("Fmod", lambda grad: grad, lambda grad, x, y, out: -grad * np.rint((x - out) / y))
+derivative("Fmod", lambda grad: grad, by_divisor)
 derivative("Fraction", lambda grad: grad)
 derivative("Ldexp", lambda grad, y: np.ldexp(grad, y), None)
 derivative("Unwrap", lambda grad: grad)

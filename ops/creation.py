@@ -11,11 +11,15 @@ from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import sum
 from gradtape.ops.shapes import as_shape, broadcast_to, concatenate
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
-from gradtape.ops.values import array, cast, operand
+from gradtape.ops.values import array, cast, operand, zeros
 
 # A step function with a single step: its result stays connected, with gradient zero.
 _zeros_like = primitive(
-    "ZerosLike", lambda x: np.zeros(x.shape, x.dtype), kind="elementwise", arity=1
+    "ZerosLike",
+    lambda x: np.zeros(x.shape, x.dtype),
+    kind="elementwise",
+    arity=1,
+    large_kernel=lambda x: zeros(x.shape, x.dtype),
 )
 
 

@@ -23,7 +23,9 @@ square = ufunc_op("Square", np.square)
 sqrt = ufunc_op("Sqrt", np.sqrt)
 _power = ufunc_op("Power", np.power)
 absolute = ufunc_op("Absolute", np.absolute)
-conjugate = ufunc_op("Conjugate", np.conjugate)
+conjugate = ufunc_op(
+    "Conjugate", np.conjugate, lambda x: x if x.dtype.kind == "f" else np.conj(x), large_kernel=None
+)
 maximum = ufunc_op("Maximum", np.maximum)
 minimum = ufunc_op("Minimum", np.minimum)
 
@@ -86,8 +88,9 @@ def _sech_squared(x: Array) -> Array:
     if x.dtype.kind == "c":  # 1 / inf is NaN among complex numbers
         edge = np.log(np.finfo(x.dtype).max) - 1
         x = x.real.clip(-edge, edge) + 1j * x.imag
-    with np.errstate(over="ignore"):
-        sech = 1 / np.cosh(x)
+    with np.errstate(all="ignore"):
+        rising = np.exp(x)  # in float32, several times faster than cosh
+        sech = 2 / (rising + 1 / rising)
     return sech * sech
 
 
@@ -134,15 +137,22 @@ def fix(x: Array, out: None = None) -> Array:
 
 
 def _large_where(condition: Array, x: Array, y: Array) -> Array:
-    keeps_or_zeroes = type(y) is int and y == 0 and np.asarray(condition).dtype == bool
-    if not (keeps_or_zeroes and type(x) is np.ndarray and x.dtype.char in "efd"):
+    dtype = np.result_type(x, y)
+    if dtype.char not in "efd" or np.asarray(condition).dtype != bool:
         return np.where(condition, x, y)
-    # What every selecting rule asks for. Multiplying the bit patterns by 0 or 1 has no branch
-    # to mispredict, and unlike a float product it also clears NaN.
-    result = buffers.empty(np.broadcast(condition, x).shape, x.dtype)
-    bits = f"i{x.itemsize}"
-    np.multiply(x.view(bits), condition, out=result.view(bits))
-    return result
+    shape, bits = np.broadcast(condition, x, y).shape, f"i{dtype.itemsize}"
+    x, y = np.asarray(x, dtype), np.asarray(y, dtype)
+    if np.ndim(condition) == 0:
+        return np.broadcast_to(x if condition else y, shape)
+    # Multiplying bit patterns by 0 or 1 has no branch to mispredict, and unlike a float product
+    # it also clears NaN.
+    result, x, y = buffers.empty(shape, dtype).view(bits), x.view(bits), y.view(bits)
+    if y.ndim == 0 and y == 0:  # what every selecting rule asks for
+        return np.multiply(x, condition, out=result).view(dtype)
+    np.bitwise_xor(x, y, out=result)
+    result *= condition
+    result ^= y
+    return result.view(dtype)
 
 
 select = primitive("Where", np.where, kind="elementwise", large_kernel=_large_where)

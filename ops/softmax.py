@@ -21,8 +21,8 @@ def as_float(x: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    # exp never overflows here, and neither tail loses digits.
-    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+    with np.errstate(over="ignore"):  # 1 / inf is the right answer, and neither tail loses digits
+        return 1 / (1 + np.exp(-x))
 
 
 _maximum, _subtract = buffers.pooled(np.maximum), buffers.pooled(np.subtract)

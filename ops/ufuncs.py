@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import clip, floor_divide, power, remainder, select, trunc
+from gradtape.ops.matrices import holds_everywhere
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported, implements, ufunc_op
 from gradtape.ops.slopes import bessel_i, sinc_derivative
@@ -138,7 +139,7 @@ def unwrap(p: Array, discont: Any = None, axis: int = -1, *, period: Any = 2 * m
     return _unwrap(p, discont=discont, axis=normalize_axis_index(axis, p.ndim), period=period)
 
 
-# The dtype of these results depends on the values, so each of them branches as an `if` would.
+# The dtype of these results depends on the values, and under `vmap` on all examples together.
 
 
 @implements(np.real_if_close)
@@ -148,13 +149,13 @@ def real_if_close(a: Array, tol: float = 100) -> Array:
     if a.dtype.kind != "c":
         return a
     limit = tol * np.finfo(a.dtype).eps if tol > 1 else tol
-    return a.real if np.all(np.abs(a.imag) < limit) else a
+    return a.real if holds_everywhere(np.abs(a.imag) < limit) else a
 
 
 def _complex_outside(x: Array, low: float, high: float = math.inf) -> Array:
     """`x`, made complex if any value lies outside the range on which a function is real."""
     x = operand(x)
-    if x.dtype.kind == "c" or not np.any((x < low) | (x > high)):
+    if x.dtype.kind == "c" or holds_everywhere(~((x < low) | (x > high))):
         return x
     return cast(x, np.result_type(x.dtype, np.complex64))
 
@@ -180,4 +181,4 @@ def _logn(n: Array, x: Array) -> Array:
 @implements(np.emath.power)
 def _continued_power(x: Array, p: Array) -> Array:
     p = operand(p)
-    return power(_complex_outside(x, 0), p * 1.0 if np.any(p.real < 0) else p)
+    return power(_complex_outside(x, 0), p if holds_everywhere(~(p.real < 0)) else p * 1.0)

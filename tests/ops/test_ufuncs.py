@@ -97,3 +97,13 @@ def test_scipy_is_optional_and_imported_only_by_its_users():
     """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert output.split()[-2:] == ["'gradtape[scipy]'", "0.5"]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_where_on_large_arrays_gives_numpys_bits(dtype):
+    x = np.random.default_rng(0).choice([-0.0, np.nan, np.inf, -1.5, 2], (2, 60_000)).astype(dtype)
+    for condition in (x > 0, x[:, :1] > 0, True, False):
+        for y in (0, -0.0, -np.inf, x[0, ::-1], np.arange(2)[:, None]):
+            for pair in ((x, y), (y, x)):
+                got = gt.where(condition, *pair).numpy()
+                assert got.tobytes() == np.where(condition, *pair).tobytes()
