@@ -3,7 +3,11 @@
 from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import conj
-from gradtape.ops.cumulative import (
+from gradtape.ops.cumulative import running_sum
+from gradtape.ops.elementwise import multiply, select
+from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.product_slopes import (
     delayed,
     is_harmless,
     product_slopes,
@@ -11,12 +15,8 @@ from gradtape.ops.cumulative import (
     products_before,
     recurrence,
     running_product_slopes,
-    running_sum,
     weights_after,
 )
-from gradtape.ops.elementwise import multiply, select
-from gradtape.ops.op import Array
-from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import as_rows
 
 

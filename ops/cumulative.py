@@ -1,6 +1,5 @@
 """Running sums, running products, and products over axes."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.batching import all_examples, along_axis
+from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import flat_or_axis
 from gradtape.ops.op import Array
@@ -20,7 +19,7 @@ from gradtape.ops.values import cast, operand
 _WIDE = 512  # elements in a slice, from which a loop over slices beats NumPy's accumulate
 
 
-def _accumulate(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = False) -> Array:
+def accumulate_kernel(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = False) -> Array:
     if x.dtype.kind not in "fc":
         dtype = ufunc.reduce(np.zeros(1, x.dtype)).dtype  # small integers widen
     else:
@@ -39,9 +38,11 @@ def _accumulate(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = False) -> 
 
 _ALONG_AXIS: dict[str, Any] = {"arity": 1, "batch": along_axis, "shape": lambda shape, **_: shape}
 running_sum = primitive(
-    "CumSum", functools.partial(_accumulate, np.add), kind="linear", **_ALONG_AXIS
+    "CumSum", functools.partial(accumulate_kernel, np.add), kind="linear", **_ALONG_AXIS
 )
-_running_product = primitive("CumProd", functools.partial(_accumulate, np.multiply), **_ALONG_AXIS)
+_running_product = primitive(
+    "CumProd", functools.partial(accumulate_kernel, np.multiply), **_ALONG_AXIS
+)
 _product = primitive(
     "Prod",
     lambda x, axis, keepdims: x.prod(axis, keepdims=keepdims),
@@ -113,12 +114,8 @@ def prod(
     return _in_dtype(result if initial is None else result * cast(initial, result.dtype), dtype)
 
 
-# What follows serves the derivatives of products. It all works along the last axis, and the
-# formulas run on arrays and tensors alike.
-
-
 def scan(combine: Callable[..., Any], *parts: Array) -> list[Array]:
-    """Running results of an associative `combine(*earlier, *later)`, in O(log n) array steps."""
+    """Running results of an associative `combine(*earlier, *later)` along the last axis."""
     length = parts[0].shape[-1]
     if length < 2:
         return list(parts)
@@ -131,81 +128,3 @@ def scan(combine: Callable[..., Any], *parts: Array) -> list[Array]:
         woven = np.stack([odds[..., :count], evens], -1).reshape(*x.shape[:-1], 2 * count)
         results.append(np.concatenate([x[..., :1], woven, odds[..., count:]], -1))
     return results
-
-
-def recurrence(factors: Array, terms: Array) -> Array:
-    """The sequence y[i] = factors[i] * y[i - 1] + terms[i], found with no division."""
-    return scan(lambda a, b, c, d: (a * c, b * c + d), factors, terms)[1]
-
-
-def delayed(x: Array, first: int) -> Array:
-    """The sequence one place later, after a new first element."""
-    return np.concatenate([np.full((*x.shape[:-1], 1), first, x.dtype), x], -1)[..., :-1]
-
-
-def products_before(x: Array) -> Array:
-    """For each element, the product of the earlier ones."""
-    return np.cumprod(delayed(x, 1), -1)
-
-
-def products_after(x: Array) -> Array:
-    """For each element, the product of the later ones."""
-    return products_before(x[..., ::-1])[..., ::-1]
-
-
-def weights_after(x: Array, weights: Array) -> Array:
-    """For each i, the sum over j >= i of weights[j] * x[i + 1] * ... * x[j]."""
-    return recurrence(delayed(x[..., ::-1], 1), weights[..., ::-1])[..., ::-1]
-
-
-def is_harmless(x: Array, weights: Array) -> Array:
-    """False for a NaN or infinity beyond the last weight, which must not spoil the other slopes."""
-    in_use = np.cumsum(weights[..., ::-1] != 0, -1)[..., ::-1] > 0
-    return in_use | np.isfinite(x)
-
-
-def _safely(quick: Callable[..., Any], exact: Callable[..., Any], *arrays: Array) -> Array:
-    """Try a formula that divides, then one that does not, then that one with more range."""
-    for formula in (quick, exact):
-        with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
-            result = formula(*arrays)
-            if np.isfinite(result).all():
-                return result
-    dtype = np.result_type(*arrays)
-    wide = np.result_type(dtype, np.float64 if dtype.char in "efF" else np.longdouble)
-    with np.errstate(all="ignore"):
-        return exact(*[x.astype(wide) for x in arrays]).astype(dtype)
-
-
-def _product_slopes(x: Array) -> Array:
-    return _safely(
-        lambda x: np.divide(x.prod(-1, keepdims=True), x, out=buffers.empty(x.shape, x.dtype)),
-        lambda x: products_before(x) * products_after(x),
-        x,
-    )
-
-
-def _running_product_slopes(x: Array, weights: Array) -> Array:
-    def quick(x: Array, weights: Array) -> Array:
-        terms = _accumulate(np.multiply, x, x.ndim - 1)
-        terms *= weights
-        totals = _accumulate(np.add, terms, x.ndim - 1, reverse=True)
-        return np.divide(totals, x, out=totals)
-
-    def exact(x: Array, weights: Array) -> Array:
-        x = np.where(is_harmless(x, weights), x, 1)
-        return products_before(x) * weights_after(x, weights)
-
-    return _safely(quick, exact, x, weights)
-
-
-# The gradients of prod(x) and of sum(weights * cumprod(x)).
-product_slopes = primitive(
-    "ProdSlopes", _product_slopes, arity=1, batch=all_examples, shape=lambda shape: shape
-)
-running_product_slopes = primitive(
-    "CumProdSlopes",
-    _running_product_slopes,
-    batch=all_examples,
-    shape=lambda shape, _: shape,
-)

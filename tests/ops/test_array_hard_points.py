@@ -67,6 +67,16 @@ def test_products_that_leave_the_range(x):
         assert_allclose(slope(product, x), want, rtol=1e-6)
 
 
+@pytest.mark.parametrize("revives", [False, True])
+def test_long_products_that_die_away(revives):
+    exponents = np.repeat([-10, 10 if revives else -10], 150)  # down to 2**-1500, and perhaps back
+    x, total = 2.0**exponents, exponents.cumsum()
+    with np.errstate(under="ignore"):
+        assert_array_equal(slope(np.prod, x), 2.0 ** (total[-1] - exponents))
+        want = [np.sum(2.0 ** (total[i:] - exponents[i])) for i in range(len(x))]
+    assert_allclose(slope(np.cumprod, x), want, rtol=1e-14, atol=1e-322)
+
+
 def test_second_order_of_products_that_underflow():
     x = [1e-200, 1e-150, 3.0, 2.0]
     assert_allclose(slope(np.prod, x, 2), exact_slope(x, [4], 2), rtol=1e-14)
