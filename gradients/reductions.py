@@ -24,9 +24,13 @@ def sum_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
 
 @builtin_rule("Max")
 @builtin_rule("Min")
+@builtin_rule("NanMax")
+@builtin_rule("NanMin")
 def extreme_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (x,), (extreme,) = op.inputs, op.outputs
-    chosen = (x == with_axes(op, extreme)) | np.isnan(x)  # a NaN is what the op passes on
+    chosen = x == with_axes(op, extreme)
+    if op.op_name in ("Max", "Min"):  # a NaN is what these two pass on
+        chosen = chosen | np.isnan(x)
     counter = np.result_type(grad.dtype, np.float32)  # float16 stops counting at 2048
     ties = summed(chosen.astype(counter), axis=op.attrs["axis"], keepdims=True)
-    return (select(chosen, with_axes(op, grad) / ties, 0),)
+    return (select(chosen, with_axes(op, grad) / np.maximum(ties, 1), 0),)

@@ -1,14 +1,16 @@
 """Reductions that leave out NaN. What they leave out gets no gradient."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from gradtape.ops.cumulative import cumprod, cumsum, prod
+from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import implements, named, refuse
-from gradtape.ops.reductions import max, mean, min, sum
+from gradtape.ops.reductions import extreme, extreme_kernel, mean, sum
 from gradtape.ops.values import operand
 
 
@@ -56,8 +58,10 @@ def nanmean(
     return mean(a, axis, dtype, out, keepdims, where=a == a if where is True else (a == a) & where)
 
 
-def _extreme_function(numpy_function: Any, plain: Any, worst: float, doc: str) -> Any:
-    def extreme(
+def _extreme_function(numpy_function: Any, name: str, ufunc: np.ufunc, doc: str) -> Any:
+    reduce = primitive(name, functools.partial(extreme_kernel, ufunc), kind="reduction", arity=1)
+
+    def nan_extreme(
         a: Array,
         axis: Any = None,
         out: None = None,
@@ -66,17 +70,10 @@ def _extreme_function(numpy_function: Any, plain: Any, worst: float, doc: str) -
         where: Array = True,
     ) -> Array:
         refuse(out=out)
-        a = operand(a)
-        if a.dtype.kind not in "fc":
-            return plain(a, axis, None, keepdims, initial, where)
-        present = a == a
-        result = plain(select(present, a, worst), axis, None, keepdims, initial, where)
-        if initial is not None:
-            return result
-        return select(np.any(present, axis, keepdims=keepdims), result, np.nan)
+        return extreme(reduce, ufunc, a, axis, keepdims, initial, where)
 
-    return implements(numpy_function)(named(extreme, numpy_function, doc))
+    return implements(numpy_function)(named(nan_extreme, numpy_function, doc))
 
 
-nanmax = _extreme_function(np.nanmax, max, -np.inf, "The largest value that is not NaN.")
-nanmin = _extreme_function(np.nanmin, min, np.inf, "The smallest value that is not NaN.")
+nanmax = _extreme_function(np.nanmax, "NanMax", np.fmax, "The largest value that is not NaN.")
+nanmin = _extreme_function(np.nanmin, "NanMin", np.fmin, "The smallest value that is not NaN.")

@@ -66,7 +66,7 @@ def _with_enough_range(formula: Callable[..., Any], *arrays: Array) -> Array:
 
 def _magnitudes(x: Array) -> tuple[Array, Array]:
     """The log2 of each factor, and for each row the total below which its slopes round to zero."""
-    sizes = np.abs(x).astype(np.float64, copy=False)
+    sizes = np.abs(x, out=buffers.empty(x.shape, np.float64))
     sizes[sizes == 0] = 1  # only a slope that leaves out the zero can be large
     np.log2(sizes, out=sizes)
     limits = np.finfo(x.dtype)

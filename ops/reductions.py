@@ -150,7 +150,7 @@ def mean(
     return result if result.dtype == total.dtype else cast(result, total.dtype)
 
 
-def _extreme(
+def extreme(
     reduce: Any, combine: Any, a: Array, axis: Any, keepdims: bool, initial: Array, mask: Array
 ) -> Array:
     a = operand(a)
@@ -177,7 +177,7 @@ def max(
 ) -> Array:
     """The largest value over the given axes. Ties share the gradient evenly."""
     refuse(out=out)
-    return _extreme(_max, maximum, a, axis, keepdims, initial, where)
+    return extreme(_max, maximum, a, axis, keepdims, initial, where)
 
 
 @implements(np.min, np.amin)
@@ -191,7 +191,7 @@ def min(
 ) -> Array:
     """The smallest value over the given axes. Ties share the gradient evenly."""
     refuse(out=out)
-    return _extreme(_min, minimum, a, axis, keepdims, initial, where)
+    return extreme(_min, minimum, a, axis, keepdims, initial, where)
 
 
 def sum_to_shape(x: Array, shape: Shape) -> Array:

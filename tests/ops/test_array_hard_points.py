@@ -111,6 +111,12 @@ def test_segment_max_splits_ties_evenly_and_follows_nan():
     assert_array_equal(slope(lambda x: gt.segment_max(x, [0, 0, 0, 2, 2]), x), [0.5, 0, 0.5, 1, 0])
 
 
+def test_a_nan_takes_no_share_of_an_infinite_extreme():
+    x = np.array([[-INF, NAN], [NAN, NAN]])
+    assert_array_equal(slope(lambda x: np.nanmax(x, 1), x), [[1, 0], [0, 0]])
+    assert_array_equal(slope(lambda x: np.nanmin(x, 1), -x), [[1, 0], [0, 0]])
+
+
 SKIPPING = "sum prod cumsum cumprod mean var std max min median"
 
 
