@@ -91,6 +91,10 @@ class GradientRegistry:
             f"gt.registry.not_differentiable({op_name!r})."
         )
 
+    def overridden(self) -> bool:
+        """Whether any override is in force here."""
+        return self.table() is not self._rules
+
     def __contains__(self, op_name: str) -> bool:
         return op_name in self.table() or op_name in self._rules
 

@@ -20,6 +20,7 @@ class Listener:
 
     active = False
     differentiates = False
+    keeps_rules_opaque = False  # users' gradient rules are to run on arrays, each as one op
     passive = False  # only takes notes, through a `record` method, so the fast paths may serve it
     _stacks: "tuple[Stack, Stack] | None" = None  # while open: before and after it was opened
 

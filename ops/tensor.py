@@ -25,6 +25,7 @@ class Tensor:
     __slots__ = ("__weakref__", "_tapes", "_value", "id")
     __pandas_priority__ = 5000  # `series * tensor` comes to us, rather than cutting the gradient
 
+    weak = False  # true of the Python numbers that a trace follows
     id: int
     _value: Any  # an ndarray or a NumPy scalar, which nobody ever writes to
     _tapes: tuple[Any, ...]  # the tapes to tell when this tensor dies

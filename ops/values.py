@@ -50,7 +50,7 @@ def operand(x: Any) -> Array:
 
 def weak_operand(x: Any) -> Array:
     """Like `operand`, but Python numbers stay as they are, so they do not widen a dtype."""
-    return x if type(x) in PYTHON_NUMBERS else operand(x)
+    return x if type(x) in PYTHON_NUMBERS or getattr(x, "weak", False) else operand(x)
 
 
 def is_python_integers(value: Any, as_operand: Array) -> bool:

@@ -14,6 +14,7 @@ from gradtape.ops.tensor import Tensor
 from gradtape.ops.user_ops import register_op
 from gradtape.ops.values import array, constant, stop_gradient
 from gradtape.ops.variable import Variable
+from gradtape.settings import settings as config
 from gradtape.tape import Tape
 from gradtape.transforms.custom import custom_gradient, grad_pass_through
 from gradtape.transforms.flatten import flatten
@@ -33,6 +34,7 @@ __all__ = [
     "Variable",
     "array",
     "c_",
+    "config",
     "constant",
     "custom_gradient",
     "flatten",
@@ -59,6 +61,7 @@ _SUBMODULES = {"fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
 _LATER: dict[str, str] = {  # name: the module that has it
     "GradientCheckError": "gradcheck",
     "check_gradient": "gradcheck",
+    "function": "graph.function",
     "load": "checkpoints",
     "profile": "explain",
     "save": "checkpoints",

@@ -21,6 +21,8 @@ def run_foreign_rule(
     if not on_tensors:
         return _on_arrays(op, rule, upstreams)
     stack = current()
+    if any(listener.keeps_rules_opaque for listener in stack.listeners):
+        return as_opaque_op(op, rule, upstreams)
     try:
         with using(stack.plus(_NoExits())):
             tensors = [None if each is None else as_tensor(each) for each in upstreams]
@@ -69,9 +71,9 @@ def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -
             for i in wanted
         )
 
-    results = apply(
-        Op(_name(op) + OPAQUE_RULE, kernel, foreign=True), [values[i] for i in present], {}
-    )
+    # A custom_gradient's rule is a closure, with inputs that are hidden from this op.
+    opaque = Op(_name(op) + OPAQUE_RULE, kernel, foreign=True, stateful="rule" in op.attrs)
+    results = apply(opaque, [values[i] for i in present], {})
     by_input = dict(zip(wanted, results if isinstance(results, tuple) else (results,), strict=True))
     return [by_input.get(i) for i in range(inputs_end)]
 

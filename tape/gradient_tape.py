@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
+from gradtape.graph.hot import hot_tapes, may_be_hot
 from gradtape.ops import nest
 from gradtape.ops.listeners import current, using
 from gradtape.ops.shapes import moveaxis
@@ -12,6 +13,7 @@ from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
 from gradtape.plan import seeds_for
+from gradtape.settings import settings
 from gradtape.tape import Tape
 from gradtape.transforms import tape_jacobian
 from gradtape.why_none import Wiring
@@ -113,7 +115,12 @@ class GradientTape:
         targets, leaves = self._checked("gradient", target, sources, unconnected_gradients)
         seeds = _seeds(target, targets, output_gradients)
         with self._spending():
-            gradients = self._tape.backward(self._tape.plan(targets, leaves), seeds)
+            if settings.hot_tapes and may_be_hot(self._tape):
+                gradients = hot_tapes.gradients(
+                    self._tape, targets, leaves, seeds, output_gradients is not None
+                )
+            else:
+                gradients = self._tape.backward(self._tape.plan(targets, leaves), seeds)
         for i, gradient in enumerate(gradients):
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)

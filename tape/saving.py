@@ -11,7 +11,7 @@ from gradtape.ops import buffers
 from gradtape.ops.dispatch import SMALL
 from gradtape.ops.op import Array
 from gradtape.ops.operation import unsaved
-from gradtape.ops.tensor import NO_ID
+from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS
 
 # A tape's copies of outside arrays, by where the original lies. Only records keep them alive.
 Copies: TypeAlias = dict[tuple[Any, ...], weakref.ref[Any]]
@@ -30,7 +30,9 @@ def values_to_keep(
     read = positions_read(rule, wanted) if rule else range(OUTPUTS, len(wanted))
     kept = []
     for position, value in enumerate(inputs):
-        if input_ids[position] == NO_ID and not isinstance(value, np.ndarray):
+        if type(value) in PYTHON_NUMBERS or (
+            input_ids[position] == NO_ID and not isinstance(value, np.ndarray)
+        ):
             kept.append(value)  # a number
         elif position not in read:
             kept.append(unsaved(value.shape, value.dtype))

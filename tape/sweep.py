@@ -9,10 +9,11 @@ from gradtape.foreign_rules import run_foreign_rule
 from gradtape.gradients.registry import Rule
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current
+from gradtape.ops.number import Number
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.reductions import sum_to_shape, summed
-from gradtape.ops.tensor import NO_ID, wrap
+from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS, wrap
 from gradtape.ops.values import cast, zeros
 from gradtape.plan import Plan
 
@@ -156,4 +157,6 @@ def as_tensors(op: ForwardOperation) -> ForwardOperation:
 
 def _rebuilt(value: Array, tensor_id: int) -> Array:
     is_number = tensor_id == NO_ID and not isinstance(value, np.ndarray)
-    return value if is_number or type(value) is Unsaved else wrap(value, tensor_id)
+    if is_number or type(value) is Unsaved:
+        return value
+    return Number(value, tensor_id) if type(value) in PYTHON_NUMBERS else wrap(value, tensor_id)

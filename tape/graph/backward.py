@@ -1,0 +1,67 @@
+"""Tracing one backward pass, with every value that the tape saved as an input."""
+
+from collections.abc import Collection
+from typing import Any
+
+from gradtape.discarded import backward
+from gradtape.graph.program import Program
+from gradtape.graph.trace import Trace
+from gradtape.ops.listeners import current, using
+from gradtape.ops.operation import ForwardOperation, Unsaved
+from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, next_id, wrap
+from gradtape.tape import Tape
+
+
+def trace_backward(
+    tape: Tape,
+    targets: list[Tensor],
+    sources: list[Tensor],
+    seeds: list[Tensor],
+    given: bool,
+    lifted: Collection[int],
+    values: list[Any],
+) -> tuple[list[Tensor | None], tuple[Program, list[int]] | None]:
+    """The gradients, and a program for them with the position in `values` of each of its inputs.
+
+    `values` holds all records' inputs, then their outputs, then the seeds. `lifted` are the
+    positions of the Python numbers that may change.
+    """
+    trace, positions, declared = Trace(), [], set()
+    trace.keeps_rules_opaque = True
+    places = iter(range(len(values)))
+
+    def declare(tensor_id: int, tracked: bool) -> int:
+        place = next(places)
+        value = values[place]
+        if type(value) is Unsaved or (type(value) in PYTHON_NUMBERS and place not in lifted):
+            return tensor_id
+        # What is the same untracked value twice today may be two values tomorrow.
+        tensor_id = tensor_id if tracked else next_id()
+        if tensor_id not in declared:
+            declared.add(tensor_id)
+            positions.append(place)
+            trace.add_input(tensor_id, value)
+        return tensor_id
+
+    records = list(tape.producers.values())
+    input_ids = {
+        op.output_ids: tuple([declare(i, i in tape.producers) for i in op.input_ids])
+        for op in records
+    }
+    for op in records:
+        for output_id in op.output_ids:
+            declare(output_id, tracked=True)
+    if given:
+        seeds = [wrap(seed._value, declare(seed.id, tracked=False)) for seed in seeds]
+    plan = tape.plan(targets, sources)
+    operations = [
+        ForwardOperation(*op[:4], input_ids[op.output_ids], *op[5:]) for op in plan.operations
+    ]
+
+    with using(current().plus(trace)):
+        gradients = backward(plan._replace(operations=operations), seeds)
+    if trace.doubt or trace.reads or trace.writes:
+        return gradients, None
+    trace.graph.outputs = [trace.value_of(each) for each in gradients if each is not None]
+    program = Program(trace.graph, [values[place] for place in positions])
+    return gradients, (program, [positions[i] for i in program.used])

@@ -1,0 +1,128 @@
+"""exp, log, sin and their kin for whole vectors, to within a few units in the last place.
+
+The C library takes one number at a time, which would undo the gain from fusing. Each function
+here moves its argument into a small range, and sums a Taylor series there.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from gradtape.graph.native.ir import FLOAT64, INT32
+
+Lanes = Any  # a Vector of floats
+
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
+
+
+def _series(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    total = x.match(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total.times_plus(x, coefficient)
+    return total
+
+
+def _reduced(x: Lanes, period: Fraction, parts: int) -> tuple[Lanes, Lanes]:
+    """The integer n and the remainder r for which x = n * period + r, with r as small as can be."""
+    # Adding this constant rounds to a whole number, and leaves that number in the low bits.
+    shifter = x.match(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    shifted = x.times_plus(float(1 / period), shifter)
+    n, left = shifted - shifter, period
+    for _ in range(parts):  # the period has more digits than one float holds
+        part = float(x.dtype.type(left))
+        x, left = n.intrinsic("fma", -part, x), left - Fraction(part)
+    return shifted.as_bits() - shifter.as_bits(), x
+
+
+def _two_to(n: Lanes) -> Lanes:
+    info = np.finfo(f"f{n.dtype.itemsize}")
+    return ((n + (info.maxexp - 1)) << info.nmant).as_bits()
+
+
+def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
+    """n and p for which exp(x) = 2**n * (1 + p)."""
+    n, r = _reduced(x, _LN2, parts=2)
+    terms = range(2, 14 if x.dtype == FLOAT64 else 8)
+    return n, (r * r).times_plus(_series(r, [1 / math.factorial(k) for k in terms]), r)
+
+
+def exp(x: Lanes) -> Lanes:
+    info = np.finfo(x.dtype)
+    vanishes = x < (info.minexp - info.nmant - 2) * math.log(2)
+    top = (info.maxexp + 1) * math.log(2)
+    n, p = _exp_parts(vanishes.select(0, (x > top).select(top, x)))
+    # In two steps, since 2**n alone may be out of range where the result is not.
+    half = (n.cast(INT32) >> 1).cast(n.dtype)
+    return vanishes.select(0, (p + 1) * _two_to(half) * _two_to(n - half))
+
+
+def _moderate_expm1(x: Lanes) -> Lanes:
+    n, p = _exp_parts(x)
+    scale = _two_to(n)
+    return scale.times_plus(p, scale - 1)
+
+
+def expm1(x: Lanes) -> Lanes:
+    result = _moderate_expm1((x < -50).select(-50, x))
+    return x.code.rarely(x > 50, x.equals(0).select(x, result), lambda: exp(x))
+
+
+def tanh(x: Lanes) -> Lanes:
+    size = abs(x)
+    grown = _moderate_expm1(2 * (size > 20).select(20, size))
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def cosh(x: Lanes) -> Lanes:
+    root = exp(abs(x) * 0.5)  # exp(x) itself overflows a little before cosh does
+    half = 0.5 * root * root
+    return half + 0.25 / half
+
+
+def log(x: Lanes) -> Lanes:
+    info = np.finfo(x.dtype)
+    subnormal = x < float(info.tiny)
+    bits = subnormal.select(x * 2.0**64, x).as_bits()
+    # x = 2**n * m, with m between the square roots of 1/2 and 2.
+    n = (bits - x.match(math.sqrt(0.5)).as_bits()) >> info.nmant
+    f = (bits - (n << info.nmant)).as_bits() - 1
+    power = n.cast(INT32).cast(x.dtype) - subnormal.select(x.match(64), 0)
+    # log(m) = 2 * artanh(s)
+    s = f / (f + 2)
+    z = s * s
+    rest = z * _series(z, [2 / k for k in range(3, 25 if x.dtype == FLOAT64 else 13, 2)])
+    result = power.times_plus(math.log(2), f - s * (f - rest))
+    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Lanes) -> Lanes:
+    u = x + 1
+    lost = ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)  # what rounding u took away
+    return u.equals(1).select(x, log(u) + lost)
+
+
+def _sine(x: Lanes, quarter_turns: int, name: str) -> Lanes:
+    n, r = _reduced(x, _HALF_PI, parts=3)
+    n, z = n + quarter_turns, r * r
+    terms = range(1, 9 if x.dtype == FLOAT64 else 6)
+    odd = _series(z, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
+    even = _series(z, [(-1) ** k / math.factorial(2 * k) for k in terms])
+    value = (n & 1).equals(0).select((r * z).times_plus(odd, r), z.times_plus(even, 1))
+    value = (n & 2).equals(0).select(value, -value)
+    # Far out, the remainder needs more digits of pi than we have, and the C library has them.
+    return x.code.rarely(
+        abs(x) > (1e8 if x.dtype == FLOAT64 else 1e4), value, lambda: x.intrinsic(name)
+    )
+
+
+def sin(x: Lanes) -> Lanes:
+    return x.equals(0).select(x, _sine(x, 0, "sin"))
+
+
+def cos(x: Lanes) -> Lanes:
+    return _sine(x, 1, "cos")

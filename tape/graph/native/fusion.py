@@ -1,0 +1,142 @@
+"""`Loop`: nodes of one shape that run together, so that their values stay in registers."""
+
+import math
+from typing import Any, NamedTuple
+
+from gradtape.graph.graph import Value
+from gradtape.graph.native.ir import FLOAT32, FLOAT64, DType
+from gradtape.graph.native.layout import View, contiguous, merged_axes
+from gradtape.graph.native.loops import Instruction, LoopKernel, Operand, Write
+from gradtape.graph.native.machine import Kernel
+from gradtape.ops.op import Shape
+from gradtape.ops.reductions import reduced_shape
+
+_TASK_WORK = 40_000  # simple operations in one task: about ten microseconds
+_MOST_TASKS = 64
+_RUN = 1024  # terms that one float32 total may take before rounding shows
+_COSTLY = {"Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tanh", "Cosh", "Sqrt", "Divide", "Power"}
+
+
+class Launch(NamedTuple):
+    """One run of a kernel. Its tasks are independent, and threads take `grain` at a time."""
+
+    kernel: Kernel
+    views: list[View]
+    tasks: int = 1
+    grain: int = 1
+
+
+class Loop:
+    """Collects instructions over one shape. Each method returns an instruction's number."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.registers: dict[Value, int] = {}  # the values that are computed here
+        self.first_op: Any = None
+        self._body: dict[Instruction, int] = {}
+        self._views: dict[View, int] = {}
+        self._writes: list[Write] = []
+
+    def compute(self, name: str, dtype: DType, *arguments: Any) -> int:
+        """Apply an instruction to earlier ones."""
+        return self._body.setdefault(Instruction(name, dtype, arguments), len(self._body))
+
+    def constant(self, number: Any, dtype: DType) -> int:
+        """A number. Floats are kept as text, in which NaN equals itself and -0.0 is not 0.0."""
+        return self.compute(
+            "constant", dtype, float(number).hex() if dtype.kind == "f" else int(number)
+        )
+
+    def load(self, view: View) -> int:
+        """Read an array, broadcast to the loop's shape."""
+        return self.compute("load", view.dtype, self._operand(view.broadcast(self.shape)))
+
+    def store(self, instruction: int, view: View, combine: str | None = None) -> None:
+        """Write to an array of the loop's shape, or combine with what it holds."""
+        self._writes.append(Write(instruction, self._operand(view), combine))
+
+    def reduce(self, instruction: int, combine: str, axis: Shape, view: View) -> None:
+        """Combine along some axes, into a contiguous array."""
+        kept = reduced_shape(self.shape, axis)
+        spread = view._replace(shape=kept, strides=contiguous(kept, view.dtype.itemsize))
+        self._writes.append(
+            Write(instruction, self._operand(spread.broadcast(self.shape)), combine, True)
+        )
+
+    def _operand(self, view: View) -> int:
+        return self._views.setdefault(view, len(self._views))
+
+    def launches(self, divisible: bool = True) -> list[Launch]:
+        """The loop as a kernel, followed by any that finish its reductions."""
+        views = list(self._views)
+        windowed = {
+            axis
+            for x in views
+            for axis, span in enumerate(x.window or ())
+            if span != (0, self.shape[axis])
+        }
+        levels = merged_axes(self.shape, [x.strides for x in views], windowed)
+        shape = tuple([length for length, _ in levels]) or (1,)
+        operands = []
+        for x in views:
+            strides = tuple([x.strides[axis] for _, axis in levels]) or (x.dtype.itemsize,)
+            window = x.window and tuple(
+                [x.window[axis] if axis in windowed else (0, n) for n, axis in levels]
+            )
+            operands.append(Operand(x.dtype, strides, window or None))
+
+        span = self._span(shape) if divisible else shape[0]
+        tasks, finishing = -(-shape[0] // span), []
+        for write in self._writes:
+            if not write.reduces:
+                continue
+            result, (dtype, strides, *_) = views[write.operand], operands[write.operand]
+            terms = math.prod(
+                [n for n, stride in zip((span, *shape[1:]), strides, strict=True) if not stride]
+            )
+            drifts = (
+                write.combine == "Add"
+                and dtype == FLOAT32
+                and terms > (_RUN if strides[-1] else 4 * _RUN)
+            )
+            parts = 1 if strides[0] else tasks  # tasks must not share a total
+            if drifts or parts > 1:
+                size = result.buffer.nbytes // dtype.itemsize
+                partial = views[write.operand] = View.fresh(
+                    (parts, size), FLOAT64 if drifts else dtype
+                )
+                strides = tuple([stride * (1 + drifts) for stride in strides])
+                operands[write.operand] = Operand(
+                    partial.dtype, strides, None, partial.strides[0] * (parts > 1)
+                )
+                finishing += _finish(
+                    partial,
+                    str(write.combine),
+                    result._replace(shape=(1, size), strides=(0, dtype.itemsize)),
+                )
+        kernel = LoopKernel(shape, span, tuple(operands), tuple(self._body), tuple(self._writes))
+        return [Launch(kernel, views, tasks), *finishing] if self._writes else []
+
+    def _span(self, shape: Shape) -> int:
+        """How many turns of the outermost level make one task. It is the same on any machine."""
+        cost = len(self._writes) + sum([8 if name in _COSTLY else 1 for name, _, _ in self._body])
+        tasks = min(
+            _MOST_TASKS, math.prod(shape[:-1]) * max(shape[-1], 8) * cost // (2 * _TASK_WORK)
+        )
+        if tasks < 3:
+            return shape[0]
+        unit = 64 if len(shape) == 1 else 1  # whole vectors
+        return -(-shape[0] // (tasks * unit)) * unit
+
+
+def _finish(partial: View, combine: str, result: View) -> list[Launch]:
+    """Combine the rows of partial results, and give the total the dtype of the result."""
+    loop = Loop(partial.shape)
+    if partial.shape[0] == 1:
+        loop.store(loop.load(partial), result)
+        return loop.launches()
+    total = result if partial.dtype == result.dtype else View.fresh(result.shape, partial.dtype)
+    loop.reduce(loop.load(partial), combine, (0,), total)
+    return loop.launches(divisible=False) + (
+        [] if total is result else _finish(total, combine, result)
+    )

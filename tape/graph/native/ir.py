@@ -1,0 +1,293 @@
+"""A small writer of LLVM's text form, in which vector arithmetic reads like Python.
+
+All names are numbered here and all constants are written from numbers, so the text never
+contains anything that a user wrote.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+FLOAT32, FLOAT64, BOOL, INT32, INT64 = map(np.dtype, ("f4", "f8", "?", "i4", "i8"))
+TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1", INT32: "i32", INT64: "i64"}
+DType = np.dtype[Any]
+
+
+class Code:
+    """The body of one kernel. Scalar integers and pointers are plain strings, such as "%v3"."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = ["start:"]
+        self.declarations: set[str] = set()
+        self._block, self._count = "start", 0
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def emit(self, instruction: str) -> str:
+        """Add an instruction, and return the name of its result."""
+        self._count += 1
+        self.lines.append(f"%v{self._count} = {instruction}")
+        return f"%v{self._count}"
+
+    def call(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
+        """Call one of LLVM's intrinsics with (type, value) pairs."""
+        self.declarations.add(
+            f"declare {result} @llvm.{name}({', '.join(t for t, _ in arguments)})"
+        )
+        return self.emit(f"call {result} @llvm.{name}({', '.join(map(' '.join, arguments))})")
+
+    def least(self, a: str, b: str | int) -> str:
+        """The smaller of two integers."""
+        return self.call("i64", "smin.i64", ("i64", a), ("i64", str(b)))
+
+    def advance(self, pointer: str, index: str | int, stride: int = 1) -> str:
+        """A pointer moved on by `index * stride` bytes."""
+        if not stride or index == 0:
+            return pointer
+        step = index * stride if isinstance(index, int) else self.emit(f"mul i64 {index}, {stride}")
+        return self.emit(f"getelementptr i8, ptr {pointer}, i64 {step}")
+
+    def operand(self, number: int) -> str:
+        """A kernel's operand: its table gives a slot, which holds an address, and an offset."""
+        slot, offset = (
+            self.emit(f"load i64, ptr {self.advance('%operands', 2 * number + i, 8)}")
+            for i in (0, 1)
+        )
+        return self.advance(self.emit(f"load ptr, ptr {self.advance('%slots', slot, 8)}"), offset)
+
+    def _begin(self, block: str) -> None:
+        self.lines.append(f"{block}:")
+        self._block = block
+
+    @contextmanager
+    def loop(
+        self,
+        start: str | int,
+        stop: str | int,
+        step: int = 1,
+        carried: list["Vector"] | None = None,
+    ) -> Iterator[str | int]:
+        """A loop over `range(start, stop, step)`. The body may replace the entries of `carried`."""
+        if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
+            yield start
+            return
+        carried = [] if carried is None else carried
+        before, head, body, after = self._block, *map(self._fresh, ("head", "body", "after"))
+        self.lines.append(f"br label %{head}")
+        self._begin(head)
+        place, index, first = len(self.lines), self._fresh("%i"), list(carried)
+        carried[:] = merged = [Vector(self, self._fresh("%c"), x.dtype, x.lanes) for x in first]
+        more = self.emit(f"icmp slt i64 {index}, {stop}")
+        self.lines.append(f"br i1 {more}, label %{body}, label %{after}")
+        self._begin(body)
+        yield index
+        following = self.emit(f"add nsw i64 {index}, {step}")
+        self.lines.append(f"br label %{head}")
+        phis = [(index, "i64", start, following)]
+        phis += [
+            (x.name, x.type, a.name, b.name) for x, a, b in zip(merged, first, carried, strict=True)
+        ]
+        self.lines[place:place] = [
+            f"{x} = phi {t} [{a}, %{before}], [{b}, %{self._block}]" for x, t, a, b in phis
+        ]
+        carried[:] = merged
+        self._begin(after)
+
+    def rarely(self, lanes: "Vector", usual: "Vector", compute: Any) -> "Vector":
+        """`compute()` in the lanes that are true, else `usual`; computed only if there are any."""
+        bits = self.emit(f"bitcast {lanes} to i{lanes.lanes}")
+        some = self.emit(f"icmp ne i{lanes.lanes} {bits}, 0")
+        before, rare, after = self._block, self._fresh("rare"), self._fresh("after")
+        self.lines.append(f"br i1 {some}, label %{rare}, label %{after}")
+        self._begin(rare)
+        other = lanes.select(compute(), usual)
+        self.lines.append(f"br label %{after}")
+        self._begin(after)
+        return usual.like(f"phi {usual.type} [{usual.name}, %{before}], [{other.name}, %{rare}]")
+
+    def constant(self, number: Any, dtype: DType, lanes: int) -> "Vector":
+        """A vector with this number in each lane."""
+        with np.errstate(all="ignore"):
+            number = np.asarray(number).astype(dtype).item()
+        text = f"0x{struct.pack('>d', number).hex()}" if dtype.kind == "f" else int(number)
+        return Vector(self, f"splat ({TYPES[dtype]} {text})", dtype, lanes)
+
+    def splat(self, scalar: str, dtype: DType, lanes: int) -> "Vector":
+        """A vector with this scalar in each lane."""
+        one = self.emit(
+            f"insertelement <1 x {TYPES[dtype]}> poison, {TYPES[dtype]} {scalar}, i64 0"
+        )
+        return Vector(self, one, dtype, 1).shuffled([0] * lanes)
+
+    def counting(self, lanes: int, step: int = 1) -> "Vector":
+        """The integers 0, step, 2 * step and so on."""
+        return Vector(self, f"<{', '.join(f'i64 {i * step}' for i in range(lanes))}>", INT64, lanes)
+
+    def load(
+        self,
+        pointer: str,
+        dtype: DType,
+        stride: int,
+        lanes: int,
+        count: int,
+        mask: "Vector | None" = None,
+    ) -> "Vector":
+        """Read `count` elements that are `stride` bytes apart. Other lanes are never read."""
+        element = "i8" if dtype == BOOL else TYPES[dtype]
+        count = lanes if mask else 1 if stride == 0 else count
+        kind = f"<{count} x {element}>"
+        if mask:
+            if stride == dtype.itemsize:
+                name, place = "masked.load", ("ptr", pointer)
+            else:
+                places = self.emit(
+                    f"getelementptr i8, ptr {pointer}, {self.counting(lanes, stride)}"
+                )
+                name, place = "masked.gather", (f"<{lanes} x ptr>", places)
+            suffix = f"{_suffix(dtype, lanes)}.{'p0' if place[0] == 'ptr' else f'v{lanes}p0'}"
+            value = self.call(
+                kind,
+                f"{name}.{suffix}",
+                place,
+                ("i32", "1"),
+                (mask.type, mask.name),
+                (kind, "zeroinitializer"),
+            )
+        elif count == 1 or stride == dtype.itemsize:
+            value = self.emit(f"load {kind}, ptr {pointer}, align 1")
+        else:
+            value = "poison"
+            for lane in range(count):
+                one = self.emit(
+                    f"load {element}, ptr {self.advance(pointer, lane, stride)}, align 1"
+                )
+                value = self.emit(f"insertelement {kind} {value}, {element} {one}, i64 {lane}")
+        if dtype == BOOL:
+            value = self.emit(f"icmp ne {kind} {value}, zeroinitializer")
+        # Spare lanes repeat the last element, so that they hold nothing slow or alarming.
+        return Vector(self, value, dtype, count).shuffled([min(i, count - 1) for i in range(lanes)])
+
+    def store(self, value: "Vector", pointer: str, stride: int, count: int) -> None:
+        """Write the first `count` lanes, `stride` bytes apart."""
+        if count > 1 and stride != value.dtype.itemsize:
+            for lane in range(count):
+                self.store(value.shuffled([lane]), self.advance(pointer, lane, stride), stride, 1)
+            return
+        text = str(value.shuffled(range(count)))
+        if value.dtype == BOOL:
+            text = f"<{count} x i8> {self.emit(f'zext {text} to <{count} x i8>')}"
+        self.lines.append(f"store {text}, ptr {pointer}, align 1")
+
+
+def _suffix(dtype: DType, lanes: int) -> str:
+    return f"v{lanes}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+
+
+def _arithmetic(for_floats: str, for_integers: str, reflected: bool = False) -> Any:
+    def method(self: "Vector", other: Any) -> "Vector":
+        a, b = (self.match(other), self) if reflected else (self, self.match(other))
+        return self.like(f"{for_floats if self.dtype.kind == 'f' else for_integers} {a}, {b.name}")
+
+    return method
+
+
+def _comparison(for_floats: str, for_integers: str) -> Any:
+    def method(self: "Vector", other: Any) -> "Vector":
+        test = f"fcmp {for_floats}" if self.dtype.kind == "f" else f"icmp {for_integers}"
+        return self.like(f"{test} {self}, {self.match(other).name}", BOOL)
+
+    return method
+
+
+class Vector:
+    """A value in a vector register. Its operators write instructions, with strict rounding."""
+
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
+
+    def __init__(self, code: Code, name: str, dtype: DType, lanes: int) -> None:
+        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+        self.type = f"<{lanes} x {TYPES[dtype]}>"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def like(self, instruction: str, dtype: DType | None = None) -> "Vector":
+        """The result of an instruction, with as many lanes as this."""
+        return Vector(
+            self.code,
+            self.code.emit(instruction),
+            self.dtype if dtype is None else dtype,
+            self.lanes,
+        )
+
+    def match(self, other: Any) -> "Vector":
+        """Another vector as it is, or a number as a vector like this."""
+        return (
+            other
+            if isinstance(other, Vector)
+            else self.code.constant(other, self.dtype, self.lanes)
+        )
+
+    __add__, __radd__ = _arithmetic("fadd", "add"), _arithmetic("fadd", "add", True)
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", True)
+    __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", True)
+    __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+    __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
+    __gt__, __ge__ = _comparison("ogt", "sgt"), _comparison("oge", "sge")
+    equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
+
+    def __neg__(self) -> Any:
+        return self.like(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
+
+    def __abs__(self) -> "Vector":
+        return self.intrinsic("fabs") if self.dtype.kind == "f" else (self < 0).select(-self, self)
+
+    def select(self, if_true: Any, if_false: Any) -> "Vector":
+        """For a vector of booleans: one value or the other in each lane."""
+        model = if_true if isinstance(if_true, Vector) else if_false
+        return model.like(f"select {self}, {model.match(if_true)}, {model.match(if_false)}")
+
+    def intrinsic(self, name: str, *others: Any) -> "Vector":
+        """One of LLVM's functions of floats, such as sqrt or fma."""
+        arguments = [(self.type, self.match(x).name) for x in (self, *others)]
+        result = self.code.call(self.type, f"{name}.{_suffix(self.dtype, self.lanes)}", *arguments)
+        return Vector(self.code, result, self.dtype, self.lanes)
+
+    def times_plus(self, factor: Any, addend: Any) -> "Vector":
+        """`self * factor + addend`, in one instruction where the processor has one."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def shuffled(self, order: Sequence[int]) -> "Vector":
+        """The lanes at these positions."""
+        if list(order) == list(range(self.lanes)):
+            return self
+        picks = f"<{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
+        result = self.code.emit(f"shufflevector {self}, {self.type} poison, {picks}")
+        return Vector(self.code, result, self.dtype, len(order))
+
+    def as_bits(self) -> "Vector":
+        """Floats as the integers with the same bits, or the other way round."""
+        other = np.dtype(f"{'i' if self.dtype.kind == 'f' else 'f'}{self.dtype.itemsize}")
+        return self.like(f"bitcast {self} to <{self.lanes} x {TYPES[other]}>", other)
+
+    def cast(self, dtype: DType) -> "Vector":
+        """As `astype` does, except from floats to integers."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.differs(0)  # type: ignore[no-any-return]
+        if self.dtype == BOOL:
+            return self.select(self.code.constant(1, dtype, self.lanes), 0)
+        wider = dtype.itemsize > self.dtype.itemsize
+        how = {"ff": ("fptrunc", "fpext"), "ii": ("trunc", "sext"), "if": ("sitofp", "sitofp")}
+        return self.like(
+            f"{how[self.dtype.kind + dtype.kind][wider]} {self} to <{self.lanes} x {TYPES[dtype]}>",
+            dtype,
+        )

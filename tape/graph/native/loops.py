@@ -1,0 +1,202 @@
+"""The code of a fused loop: read each operand once, compute in registers, and write the results."""
+
+import math
+from typing import Any, NamedTuple
+
+from gradtape.graph.native.instructions import INSTRUCTIONS, input_dtypes, neutral
+from gradtape.graph.native.ir import BOOL, INT64, Code, DType, Vector
+from gradtape.graph.native.machine import VECTOR_BYTES
+from gradtape.ops.op import Shape
+
+
+class Operand(NamedTuple):
+    """How a loop steps through an array."""
+
+    dtype: DType
+    strides: Shape  # in bytes, for each level of the loop
+    window: tuple[tuple[int, int], ...] | None = None
+    task_stride: int = 0  # for partial results: each task has its own
+
+
+class Instruction(NamedTuple):
+    """An op on earlier instructions; "load" of an operand; or "constant"."""
+
+    name: str
+    dtype: DType
+    arguments: tuple[Any, ...]
+
+
+class Write(NamedTuple):
+    """Put an instruction's value in an operand, or combine it with what is there."""
+
+    instruction: int
+    operand: int
+    combine: str | None = None
+    reduces: bool = False  # the operand starts out neutral, rather than as it is
+
+
+class LoopKernel(NamedTuple):
+    """A nest of loops, the innermost in vectors. Each task takes `span` turns of the outermost."""
+
+    shape: Shape
+    span: int
+    operands: tuple[Operand, ...]
+    body: tuple[Instruction, ...]
+    writes: tuple[Write, ...]
+
+    @property
+    def lanes(self) -> int:
+        widest = max(
+            [x.dtype.itemsize for x in self.operands]
+            + [x.dtype.itemsize for x in self.body if x.name != "constant"]
+        )
+        return min(VECTOR_BYTES // max(widest, 4), 1 << (self.shape[-1] - 1).bit_length())
+
+    def write(self, code: Code) -> None:
+        """Write the kernel's code."""
+        pointers = [code.operand(i) for i in range(len(self.operands))]
+        if self.span >= self.shape[0]:
+            return self._task(code, pointers, 0, self.shape[0])
+        with code.loop("%first", "%end") as task:
+            start = code.emit(f"mul i64 {task}, {self.span}")
+            stop = code.least(code.emit(f"add i64 {start}, {self.span}"), self.shape[0])
+            own = [
+                code.advance(p, task, x.task_stride)
+                for p, x in zip(pointers, self.operands, strict=True)
+            ]
+            self._task(code, own, start, stop)
+
+    def _task(self, code: Code, pointers: list[str], start: Any, stop: Any) -> None:
+        for write in self.writes:
+            if write.reduces and self._revisits(write):
+                self._clear(code, write, pointers[write.operand], start, stop)
+        self._nest(code, pointers, [], start, stop)
+
+    def _revisits(self, write: Write) -> bool:
+        """Whether several rows of the loop go into the same elements of a reduction."""
+        return 0 in self.operands[write.operand].strides[:-1]
+
+    def _clear(self, code: Code, write: Write, pointer: str, start: Any, stop: Any) -> None:
+        dtype, strides = self.operands[write.operand][:2]
+        if strides[0]:  # this task's part of the result
+            start, stop = (code.emit(f"mul i64 {x}, {strides[0]}") for x in (start, stop))
+        else:
+            start, stop = (
+                0,
+                max([dtype.itemsize, *[n * s for n, s in zip(self.shape, strides, strict=True)]]),
+            )
+        lanes = math.gcd(self.lanes, (strides[0] or stop) // dtype.itemsize)
+        value = code.constant(neutral(str(write.combine), dtype), dtype, lanes)
+        with code.loop(start, stop, lanes * dtype.itemsize) as offset:
+            code.store(value, code.advance(pointer, offset), dtype.itemsize, lanes)
+
+    def _nest(
+        self, code: Code, pointers: list[str], indices: list[Any], start: Any, stop: Any
+    ) -> None:
+        level = len(indices)
+        if level == len(self.shape) - 1:
+            return self._row(code, pointers, indices, start, stop)
+        with code.loop(start, stop) as index:
+            moved = [
+                code.advance(p, index, x.strides[level])
+                for p, x in zip(pointers, self.operands, strict=True)
+            ]
+            self._nest(code, moved, [*indices, index], 0, self.shape[level + 1])
+
+    def _row(
+        self, code: Code, pointers: list[str], indices: list[Any], start: Any, stop: Any
+    ) -> None:
+        lanes, length = self.lanes, self.shape[-1]
+        # Reductions along the row stay in registers until its end.
+        along = [w for w in self.writes if w.reduces and not self.operands[w.operand].strides[-1]]
+        totals = []
+        for write in along:
+            dtype = self.operands[write.operand].dtype
+            totals.append(code.constant(neutral(str(write.combine), dtype), dtype, lanes))
+
+        def run(first: Any, end: Any, count: int) -> None:
+            with code.loop(first, end, lanes, totals) as index:
+                here = [
+                    code.advance(p, index, x.strides[-1])
+                    for p, x in zip(pointers, self.operands, strict=True)
+                ]
+                values = self._compute(code, here, [*indices, index], count)
+                for write in self.writes:
+                    value = values[write.instruction].cast(self.operands[write.operand].dtype)
+                    if write not in along:
+                        self._put(code, write, value, here[write.operand], count)
+                        continue
+                    i = along.index(write)
+                    combined = INSTRUCTIONS[str(write.combine)][1](totals[i], value)
+                    totals[i] = (
+                        combined
+                        if count == lanes
+                        else (code.counting(lanes) < count).select(combined, totals[i])
+                    )
+
+        whole = length - length % lanes
+        if whole:
+            run(start, whole if isinstance(stop, int) else code.least(stop, whole), lanes)
+        if whole < length:
+            run(whole, stop, length - whole)
+        for write, total in zip(along, totals, strict=True):
+            while (half := total.lanes // 2) > 0:
+                total = INSTRUCTIONS[str(write.combine)][1](
+                    total.shuffled(range(half)), total.shuffled(range(half, 2 * half))
+                )
+            self._put(code, write, total, pointers[write.operand], 1)
+
+    def _put(self, code: Code, write: Write, value: Vector, pointer: str, count: int) -> None:
+        stride = self.operands[write.operand].strides[-1]
+        if write.combine and (self._revisits(write) or not write.reduces):
+            value = INSTRUCTIONS[write.combine][1](
+                code.load(pointer, value.dtype, stride, value.lanes, count), value
+            )
+        code.store(value, pointer, stride, count)
+
+    def _compute(
+        self, code: Code, pointers: list[str], indices: list[Any], count: int
+    ) -> list[Vector]:
+        lanes = self.lanes
+        values: list[Vector] = []
+        for name, dtype, arguments in self.body:
+            if name == "constant":
+                values.append(
+                    code.constant(
+                        float.fromhex(arguments[0]) if dtype.kind == "f" else arguments[0],
+                        dtype,
+                        lanes,
+                    )
+                )
+            elif name == "load":
+                operand = self.operands[arguments[0]]
+                mask = self._inside(code, operand.window, indices) if operand.window else None
+                values.append(
+                    code.load(
+                        pointers[arguments[0]], dtype, operand.strides[-1], lanes, count, mask
+                    )
+                )
+            else:
+                wanted = input_dtypes(name, dtype, len(arguments))
+                values.append(
+                    INSTRUCTIONS[name][1](
+                        *[values[i].cast(to) for i, to in zip(arguments, wanted, strict=True)]
+                    )
+                )
+        return values
+
+    def _inside(
+        self, code: Code, window: tuple[tuple[int, int], ...], indices: list[Any]
+    ) -> Vector:
+        """Which lanes fall within an operand's window."""
+        lanes = self.lanes
+        inside: Any = code.constant(True, BOOL, lanes)
+        for level, (index, (low, high)) in enumerate(zip(indices, window, strict=True)):
+            position = code.splat(index, INT64, lanes)
+            if level == len(window) - 1:
+                position = position + code.counting(lanes)
+            if low:
+                inside = inside & (position >= low)
+            if high < self.shape[level] or (level == len(window) - 1 and high % lanes):
+                inside = inside & (position < high)
+        return inside  # type: ignore[no-any-return]

@@ -1,0 +1,243 @@
+"""Forms of some ops that suit machine code better than their NumPy kernels do.
+
+Each has its op's signature and runs on tensors. One that does not apply returns None.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from gradtape.ops.convolution import output_size
+from gradtape.ops.dispatch import apply
+from gradtape.ops.indexing import split_pieces
+from gradtape.ops.listeners import current
+from gradtape.ops.op import Array, Op, Shape
+
+_BLAS_WORK = 2**26  # multiplications in one product, from which BLAS is at least as fast
+_DEPTH = 1024  # terms of one sum in a tile; longer ones fall out of the cache, and drift
+_FEW_PIECES = 8
+
+# Three ops that exist only here. Their kernels say what they mean, and serve constant folding.
+# Only a loop can read the result of Place, so it always goes into an addition.
+
+
+def _place(x: Array, shape: Shape, corner: Shape) -> Array:
+    return np.pad(
+        x, [(start, n - start - m) for start, n, m in zip(corner, shape, x.shape, strict=True)]
+    )
+
+
+def window_strides(strides: Shape, stride: Shape, dilation: Shape) -> Shape:
+    """The strides of the axes (image, row, column, row in window, column in window, channel)."""
+    image, row, column, channel = strides
+    return (
+        image,
+        row * stride[0],
+        column * stride[1],
+        row * dilation[0],
+        column * dilation[1],
+        channel,
+    )
+
+
+def _windows(x: Array, shape: Shape, stride: Shape, dilation: Shape) -> Array:
+    return as_strided(x, shape, window_strides(x.strides, stride, dilation))
+
+
+def _contracted_shape(a: Shape, b: Shape, batch: int, summed: int) -> Shape:
+    return a[: len(a) - summed] + b[-1:]
+
+
+def _contract(a: Array, b: Array, batch: int, summed: int) -> Array:
+    left = a.reshape(*a.shape[:batch], -1, math.prod(a.shape[a.ndim - summed :]))
+    product = left @ b.reshape(*b.shape[:batch], -1, b.shape[-1])
+    return product.reshape(_contracted_shape(a.shape, b.shape, batch, summed))
+
+
+PLACE = Op("Place", _place, "linear", shape=lambda _, shape, corner: shape)
+WINDOWS = Op("Windows", _windows, "linear", shape=lambda _, shape, **attrs: shape)
+CONTRACT = Op("Contract", _contract, "multilinear", shape=_contracted_shape)
+
+
+def _contracted(a: Array, b: Array, batch: int, summed: int) -> Array:
+    dtype = np.result_type(a.dtype, b.dtype)
+    if dtype.kind != "f":
+        return None
+    return apply(CONTRACT, (a.astype(dtype), b.astype(dtype)), {"batch": batch, "summed": summed})
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    if a.dtype.kind != "f" or b.dtype.kind != "f":
+        return None
+    depth, columns = a.shape[-1], b.shape[-1] if b.ndim > 1 else 1
+    rows = math.prod(a.shape[:-1] if b.ndim <= 2 else a.shape[-2:-1])
+    if rows * depth * columns >= _BLAS_WORK or (
+        min(rows, columns) == 1 and rows * depth * columns >= 2**20
+    ):
+        return None
+    if b.ndim == 1:
+        return np.sum(a * b, -1)
+    if a.ndim == 1:
+        return np.sum(a[:, None] * b, -2)
+    if depth == 1:
+        return a * b
+    if columns == 1:
+        return np.sum(a * b.mT, -1, keepdims=True)
+    if depth > _DEPTH and a.ndim == b.ndim == 2:
+        # A long sum goes in parts, which also gives the threads something to share.
+        part = max(n for n in range(1, _DEPTH // 4 + 1) if depth % n == 0)
+        if part < 32 or rows * columns > 2**16:
+            return None
+        a = a.reshape(rows, -1, part).transpose(1, 0, 2)
+        return _contracted(a, b.reshape(-1, part, columns), 1, 1).sum(0)
+    if depth > _DEPTH:
+        return None
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
+    if batch:
+        a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return _contracted(a, b, len(batch), 1)
+
+
+def _patches(x: Array, window: Shape, stride: Shape, padding: Any, dilation: Shape) -> Array:
+    (top, bottom), (left, right) = padding
+    count, height, width, channels = x.shape
+    size = output_size((height, width), window, stride, padding, dilation)
+    if top or bottom or left or right:
+        shape = count, top + height + bottom, left + width + right, channels
+        x = apply(PLACE, (x,), {"shape": shape, "corner": (0, top, left, 0)}) + 0.0
+    shape6 = (count, *size, *window, channels)
+    return apply(WINDOWS, (x,), {"shape": shape6, "stride": stride, "dilation": dilation})
+
+
+def _conv2d(x: Array, kernel: Array, groups: int, **geometry: Any) -> Array:
+    return (
+        None if groups > 1 else _contracted(_patches(x, kernel.shape[:2], **geometry), kernel, 0, 3)
+    )
+
+
+def _conv2d_kernel(x: Array, grad: Array, shape: Shape, groups: int, **geometry: Any) -> Array:
+    if groups > 1:
+        return None
+    # A few images at a time, so that they stay in the cache while the tiles go over them.
+    pixels, count = grad.shape[1] * grad.shape[2], len(x)
+    together = max(
+        n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * pixels <= _DEPTH // 2)
+    )
+    if count // together * math.prod(shape) > 4 * (x.size + grad.size):
+        return None  # the partial sums would outweigh the images
+    patches = _patches(x, shape[:2], **geometry)
+    patches = patches.reshape(-1, together, *patches.shape[1:]).transpose(0, 4, 5, 6, 1, 2, 3)
+    return _contracted(patches, grad.reshape(-1, together, *grad.shape[1:]), 1, 3).sum(0)
+
+
+def _conv2d_input(
+    grad: Array,
+    kernel: Array,
+    shape: Shape,
+    stride: Shape,
+    padding: Any,
+    dilation: Shape,
+    groups: int,
+) -> Array:
+    """With stride 1, this is a convolution with the kernel turned round."""
+    reach = [gap * (n - 1) for gap, n in zip(dilation, kernel.shape, strict=False)]
+    rest = [(n - before, n - after) for n, (before, after) in zip(reach, padding, strict=True)]
+    if stride != (1, 1) or min(map(min, rest)) < 0:
+        return None
+    turned = kernel[::-1, ::-1].transpose(0, 1, 3, 2)
+    return _conv2d(grad, turned, groups, stride=stride, padding=rest, dilation=dilation)
+
+
+def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
+    """A few blocks are added in one pass, each read as if zeros lay around it."""
+    pieces = list(split_pieces(inputs, indices))
+    if len(pieces) > _FEW_PIECES or not shape or inputs[0].dtype.kind != "f":
+        return None
+    placed = []
+    for values, template, _ in pieces:
+        index = [entry for entry in template if entry is not None]
+        if ... in index:
+            gap = index.index(...)
+            index[gap : gap + 1] = [slice(None)] * (len(shape) - len(index) + 1)
+        index += [slice(None)] * (len(shape) - len(index))
+        if not all(
+            type(entry) is int or (type(entry) is slice and entry.step in (None, 1))
+            for entry in index
+        ):
+            return None
+        ranges = [range(n)[entry] for n, entry in zip(shape, index, strict=True)]
+        ranges = [range(each, each + 1) if type(each) is int else each for each in ranges]
+        attrs = {"shape": shape, "corner": tuple([each.start for each in ranges])}
+        placed.append(apply(PLACE, (values.reshape(tuple(map(len, ranges))),), attrs))
+    return functools.reduce(operator.add, placed, 0.0)
+
+
+def _power(x: Array, y: Any) -> Array:
+    if type(y) not in (int, float) or x.dtype.kind != "f" or y not in (-1, 1, 2, 3, 4, 5, 6):
+        return None
+    return 1 / x if y == -1 else functools.reduce(operator.mul, [x] * int(y))
+
+
+def _shifted(x: Array, axis: Shape) -> tuple[Array, Array, Array]:
+    """`x` less its maximum, that maximum, and the sum of the exponentials."""
+    top = x.max(axis, keepdims=True)
+    top = np.where(np.isfinite(top), top, 0)
+    return x - top, top, np.exp(x - top).sum(axis, keepdims=True)
+
+
+def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
+    _, top, total = _shifted(x, axis)
+    return np.log(total) + top if keepdims else np.squeeze(np.log(total) + top, axis)
+
+
+def _softmax(x: Array, axis: Shape) -> Array:
+    shifted, _, total = _shifted(x, axis)
+    return np.exp(shifted) * (1 / np.maximum(total, 1))
+
+
+def _log_softmax(x: Array, axis: Shape) -> Array:
+    shifted, _, total = _shifted(x, axis)
+    return shifted - np.maximum(np.log(total), 0)
+
+
+def _require(condition: Array) -> None:
+    """Reject a run in which this is false. The eager code then raises the proper error."""
+    trace = current().listeners[0]
+    trace.graph.guards[trace.value_of(condition.all())] = True
+
+
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    _require((labels >= 0) & (labels < logits.shape[-1]))
+    shifted, _, total = _shifted(logits, (logits.ndim - 1,))
+    chosen = np.where(labels[..., None] == np.arange(logits.shape[-1]), shifted, 0).sum(-1)
+    return np.log(total[..., 0]) - chosen
+
+
+def _in_range(x: Array, low: float, high: float, complaint: str) -> Array:
+    _require((x >= low) & (x <= high))
+    return x
+
+
+def _holds_nan(*values: Array) -> Array:
+    return functools.reduce(operator.or_, [np.isnan(x).any() for x in values])
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    "Conv2D": _conv2d,
+    "Conv2DInput": _conv2d_input,
+    "Conv2DKernel": _conv2d_kernel,
+    "CrossEntropy": _cross_entropy,
+    "HoldsNaN": _holds_nan,
+    "InRange": _in_range,
+    "LogSoftmax": _log_softmax,
+    "LogSumExp": _logsumexp,
+    "MatMul": _matmul,
+    "Power": _power,
+    "Scatter": _scatter,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,234 @@
+"""The fixed machine code: it checks arrays, runs a table of kernels, and shares work out.
+
+Threads take tasks from a counter, so the caller never waits for a helper that is still waking up.
+"""
+
+import ctypes
+import os
+import threading
+
+import numpy as np
+
+from gradtape.graph.native.machine import compile_module, cores
+from gradtape.ops.buffers import aligned_bytes
+
+_HEADER = object.__basicsize__
+_IDLE_SPINS = 1500  # after which a helper goes back to sleep: some hundreds of microseconds
+
+# A row of the table of steps is (kernel, operands, tasks, grain). A job is (unclaimed range,
+# pieces done, row, slots), with the range as two 32-bit halves. `bind` reads the fields that
+# NumPy's C interface documents for an array: data, ndim, shape, strides, base and dtype.
+_SOURCE = f"""
+define i64 @bind(ptr %tuple, ptr %table, ptr %slots, i64 %count) nounwind {{
+start:
+  br label %next
+next:
+  %i = phi i64 [0, %start], [%i1, %good]
+  %row = phi ptr [%table, %start], [%axes, %good]
+  %all = icmp eq i64 %i, %count
+  br i1 %all, label %done, label %item
+item:
+  %items = getelementptr i8, ptr %tuple, i64 {tuple.__basicsize__}
+  %item.at = getelementptr ptr, ptr %items, i64 %i
+  %array = load ptr, ptr %item.at
+  %type.at = getelementptr i8, ptr %array, i64 {_HEADER - 8}
+  %type = load i64, ptr %type.at
+  %is.array = icmp eq i64 %type, {id(np.ndarray)}
+  br i1 %is.array, label %fields, label %bad
+fields:
+  %head = getelementptr i8, ptr %array, i64 {_HEADER}
+  %record = load {{ptr, i32, ptr, ptr, ptr, i64}}, ptr %head
+  %data = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 0
+  %ndim32 = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 1
+  %shape = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 2
+  %strides = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 3
+  %dtype = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 5
+  %ndim = sext i32 %ndim32 to i64
+  %wanted = load {{i64, i64}}, ptr %row
+  %wanted.dtype = extractvalue {{i64, i64}} %wanted, 0
+  %wanted.ndim = extractvalue {{i64, i64}} %wanted, 1
+  %same.dtype = icmp eq i64 %dtype, %wanted.dtype
+  %same.ndim = icmp eq i64 %ndim, %wanted.ndim
+  %same = and i1 %same.dtype, %same.ndim
+  %first.axis = getelementptr i64, ptr %row, i64 2
+  br i1 %same, label %axis, label %bad
+axis:
+  %a = phi i64 [0, %fields], [%a1, %compare]
+  %axes = phi ptr [%first.axis, %fields], [%axes1, %compare]
+  %all.axes = icmp eq i64 %a, %ndim
+  br i1 %all.axes, label %good, label %compare
+compare:
+  %length.at = getelementptr i64, ptr %shape, i64 %a
+  %stride.at = getelementptr i64, ptr %strides, i64 %a
+  %length = load i64, ptr %length.at
+  %stride = load i64, ptr %stride.at
+  %pair = load {{i64, i64}}, ptr %axes
+  %wanted.length = extractvalue {{i64, i64}} %pair, 0
+  %wanted.stride = extractvalue {{i64, i64}} %pair, 1
+  %same.length = icmp eq i64 %length, %wanted.length
+  %same.stride = icmp eq i64 %stride, %wanted.stride
+  %no.steps = icmp eq i64 %length, 1
+  %fine.stride = or i1 %same.stride, %no.steps
+  %fine = and i1 %same.length, %fine.stride
+  %a1 = add i64 %a, 1
+  %axes1 = getelementptr i64, ptr %axes, i64 2
+  br i1 %fine, label %axis, label %bad
+good:
+  %i1 = add i64 %i, 1
+  %slot.at = getelementptr ptr, ptr %slots, i64 %i
+  store ptr %data, ptr %slot.at
+  br label %next
+bad:
+  ret i64 %i
+done:
+  ret i64 -1
+}}
+
+; Take one piece of the job and run it. The caller takes from the front and helpers from the
+; back, so that from one loop to the next each thread tends to meet the data that it wrote.
+define internal i1 @take(ptr %job, i1 %front) nounwind {{
+start:
+  br label %try
+try:
+  %range = load atomic i64, ptr %job acquire, align 8
+  %low = and i64 %range, 4294967295
+  %high = lshr i64 %range, 32
+  %some = icmp ult i64 %low, %high
+  br i1 %some, label %claim, label %none
+claim:
+  %change = select i1 %front, i64 1, i64 -4294967296
+  %rest = add i64 %range, %change
+  %attempt = cmpxchg ptr %job, i64 %range, i64 %rest acq_rel acquire
+  %won = extractvalue {{i64, i1}} %attempt, 1
+  br i1 %won, label %work, label %try
+work:
+  %last = sub i64 %high, 1
+  %piece = select i1 %front, i64 %low, i64 %last
+  %what.at = getelementptr i64, ptr %job, i64 2
+  %what = load {{ptr, ptr}}, ptr %what.at
+  %row.at = extractvalue {{ptr, ptr}} %what, 0
+  %slots = extractvalue {{ptr, ptr}} %what, 1
+  %row = load {{ptr, ptr, i64, i64}}, ptr %row.at
+  %kernel = extractvalue {{ptr, ptr, i64, i64}} %row, 0
+  %operands = extractvalue {{ptr, ptr, i64, i64}} %row, 1
+  %tasks = extractvalue {{ptr, ptr, i64, i64}} %row, 2
+  %grain = extractvalue {{ptr, ptr, i64, i64}} %row, 3
+  %first = mul i64 %piece, %grain
+  %beyond = add i64 %first, %grain
+  %end = call i64 @llvm.smin.i64(i64 %beyond, i64 %tasks)
+  call void %kernel(ptr %slots, ptr %operands, i64 %first, i64 %end)
+  %done.at = getelementptr i64, ptr %job, i64 1
+  %before = atomicrmw add ptr %done.at, i64 1 release
+  ret i1 true
+none:
+  ret i1 false
+}}
+
+define void @run(ptr %slots, ptr %table, ptr %table.end, ptr %job) nounwind {{
+start:
+  %helped = icmp ne ptr %job, null
+  %done.at = getelementptr i64, ptr %job, i64 1
+  br label %next
+next:
+  %row.at = phi ptr [%table, %start], [%following, %alone], [%following, %wait]
+  %finished = icmp eq ptr %row.at, %table.end
+  br i1 %finished, label %done, label %step
+step:
+  %following = getelementptr i64, ptr %row.at, i64 4
+  %row = load {{ptr, ptr, i64, i64}}, ptr %row.at
+  %kernel = extractvalue {{ptr, ptr, i64, i64}} %row, 0
+  %operands = extractvalue {{ptr, ptr, i64, i64}} %row, 1
+  %tasks = extractvalue {{ptr, ptr, i64, i64}} %row, 2
+  %grain = extractvalue {{ptr, ptr, i64, i64}} %row, 3
+  %large = icmp sgt i64 %tasks, %grain
+  %shared = and i1 %large, %helped
+  br i1 %shared, label %post, label %alone
+alone:
+  call void %kernel(ptr %slots, ptr %operands, i64 0, i64 %tasks)
+  br label %next
+post:
+  %last = sub i64 %tasks, 1
+  %whole = udiv i64 %last, %grain
+  %pieces = add i64 %whole, 1
+  %job.row = getelementptr i64, ptr %job, i64 2
+  %job.slots = getelementptr i64, ptr %job, i64 3
+  store i64 0, ptr %done.at
+  store ptr %row.at, ptr %job.row
+  store ptr %slots, ptr %job.slots
+  %range = shl i64 %pieces, 32
+  store atomic i64 %range, ptr %job release, align 8
+  br label %work
+work:
+  %more = call i1 @take(ptr %job, i1 true)
+  br i1 %more, label %work, label %wait
+wait:
+  %count = load atomic i64, ptr %done.at acquire, align 8
+  %complete = icmp eq i64 %count, %pieces
+  br i1 %complete, label %next, label %pause
+pause:
+  %ignored = call i32 @sched_yield()
+  br label %wait
+done:
+  ret void
+}}
+
+define void @help(ptr %job) nounwind {{
+start:
+  br label %look
+look:
+  %idle = phi i64 [0, %start], [0, %look], [%idle1, %pause]
+  %worked = call i1 @take(ptr %job, i1 false)
+  br i1 %worked, label %look, label %pause
+pause:
+  %ignored = call i32 @sched_yield()
+  %idle1 = add i64 %idle, 1
+  %patient = icmp ult i64 %idle1, {_IDLE_SPINS}
+  br i1 %patient, label %look, label %done
+done:
+  ret void
+}}
+
+declare i64 @llvm.smin.i64(i64, i64)
+declare i32 @sched_yield()
+"""
+
+_engine = compile_module(
+    _SOURCE.replace("sched_yield", "SwitchToThread") if os.name == "nt" else _SOURCE
+)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_engine))  # helpers may still be in it at exit
+_ADDRESS = ctypes.c_void_p
+bind = ctypes.PYFUNCTYPE(ctypes.c_int64, *[_ADDRESS] * 4)(_engine.get_function_address("bind"))
+run = ctypes.CFUNCTYPE(None, *[_ADDRESS] * 4)(_engine.get_function_address("run"))
+_help = ctypes.CFUNCTYPE(None, _ADDRESS)(_engine.get_function_address("help"))
+
+
+class Helpers:
+    """One thread for each further core. They serve one caller at a time, who holds `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._memory = aligned_bytes(64)
+        self._memory[:] = 0
+        self.job = self._memory.ctypes.data
+        self._bells: list[threading.Lock] | None = None
+
+    def wake(self) -> None:
+        """Have the helpers look for work for a while."""
+        if self._bells is None:
+            self._bells = [threading.Lock() for _ in range(cores() - 1)]
+            for bell in self._bells:
+                threading.Thread(
+                    target=self._serve, args=(bell,), name="gradtape", daemon=True
+                ).start()
+        for bell in self._bells:
+            if bell.locked():
+                bell.release()
+
+    def _serve(self, bell: threading.Lock) -> None:
+        while bell.acquire():
+            _help(self.job)
+
+
+helpers = Helpers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=helpers.__init__)  # type: ignore[misc]

@@ -1,0 +1,211 @@
+"""Scheduling: fuse nodes into loops, and put loops and all other work in order.
+
+Each shape has one open loop, which elementwise nodes and reductions of that shape join. A loop
+closes when something needs one of its values in memory, so it runs as late as it can.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradtape.graph.graph import Graph, Node, Value, compact
+from gradtape.graph.native.contraction import PANEL_BYTES, contraction
+from gradtape.graph.native.fusion import Launch, Loop
+from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
+from gradtape.graph.native.layout import View
+from gradtape.graph.native.rewrites import window_strides
+from gradtape.ops.index import ARRAY
+from gradtape.ops.op import Shape
+
+# A loop ends at the first repeat of its first op after this many nodes. An unrolled Python loop
+# so falls into equal pieces, which share one kernel.
+_LONG, _LONGEST = 32, 96
+_VIEWS = {"Reshape", "Transpose", "BroadcastTo", "GetItem", "Place", "Windows"}
+_ASSEMBLIES = {"Concatenate", "Stack", "Scatter", "SetItem"}
+
+
+class Outside(NamedTuple):
+    """A node with no machine code, which runs its NumPy kernel."""
+
+    node: Node
+    views: list[View]  # of its inputs, then its outputs
+
+
+def moves_data(node: Node) -> bool:
+    """Whether the schedule itself can run this node: as a view, as copies or as a contraction."""
+    name = node.op.name
+    if name not in _VIEWS and name not in _ASSEMBLIES and name != "Contract":
+        return False
+    entries = [
+        entry
+        for index in node.attrs.get("indices", [node.attrs.get("index", ())])
+        for entry in index
+    ]
+    is_basic = not any(entry is ARRAY or type(entry) is bool for entry in entries)
+    return (
+        is_basic and is_native(node) and not (name == "Scatter" and node.outputs[0].dtype == bool)
+    )
+
+
+class Schedule:
+    """The steps that compute a graph's results."""
+
+    def __init__(self, graph: Graph, inputs: list[View]) -> None:
+        self.constants: list[tuple[View, Any]] = []  # each with the array that it stands for
+        self._steps: list[Loop | Launch | Outside] = []
+        self._views = dict(zip(graph.inputs, inputs, strict=True))
+        self._open: dict[Shape, Loop] = {}
+        self._homes: dict[Value, Loop] = {}
+        self._panels: dict[View, tuple[View, int]] = {}
+        for node in graph.nodes:
+            if (dtype := working_dtype(node)) is not None:
+                self._fuse(node, dtype)
+            elif not moves_data(node):
+                self._outside(node)
+            elif node.op.name in _VIEWS:
+                self._views[node.outputs[0]] = self._view(node)
+            elif node.op.name in _ASSEMBLIES:
+                self._assemble(node)
+            else:
+                self._contract(node)
+        self.results = list(map(self._in_memory, graph.results))
+        self.steps: list[Launch | Outside] = []
+        for step in self._steps:
+            self.steps += step.launches() if isinstance(step, Loop) else [step]
+
+    def _in_memory(self, value: Value) -> View:
+        """Where a value lies. Its loop is closed, and stores it, if that has not happened yet."""
+        loop, view = self._homes.get(value), self._views.get(value)
+        if loop and self._open.get(loop.shape) is loop:
+            self._close(loop.shape)
+        if view is not None:
+            return view
+        if loop:
+            view = View.fresh(value.shape, value.dtype)
+            loop.store(loop.registers[value], view)
+        else:
+            stored = np.array(compact(value.constant), order="C")
+            self.constants.append((View.fresh(stored.shape, stored.dtype), stored))
+            view = self.constants[-1][0].broadcast(value.shape)
+        self._views[value] = view
+        return view
+
+    def _close(self, shape: Shape) -> None:
+        self._steps.append(self._open.pop(shape))
+
+    def _join(self, shape: Shape, inputs: Any, op: Any = None) -> tuple[Loop, list[int]]:
+        """The open loop of a shape, and its instructions for these values."""
+        loop = self._open.get(shape)
+        if (
+            loop
+            and (length := len(loop.registers)) >= _LONG
+            and (op is loop.first_op or length >= _LONGEST)
+        ):
+            self._close(shape)
+        for x in inputs:  # this may close the loop: a row's sum is not there until the row ends
+            if x.constant is None and not (loop and x in loop.registers):
+                self._in_memory(x)
+        if shape not in self._open:
+            self._open[shape] = Loop(shape)
+            self._open[shape].first_op = op
+        loop, arguments = self._open[shape], []
+        for x in inputs:
+            if x in loop.registers:
+                arguments.append(loop.registers[x])
+            elif (number := x.uniform()) is not None:
+                arguments.append(loop.constant(number, x.dtype))
+            else:
+                arguments.append(loop.load(self._in_memory(x)))
+        return loop, arguments
+
+    def _fuse(self, node: Node, dtype: np.dtype[Any]) -> None:
+        name, (result,) = node.op.name, node.outputs
+        if name in REDUCTIONS:
+            loop, (argument,) = self._join(node.inputs[0].shape, node.inputs, node.op)
+            self._views[result] = View.fresh(result.shape, dtype)
+            loop.reduce(argument, REDUCTIONS[name], node.attrs["axis"], self._views[result])
+        else:
+            loop, arguments = self._join(result.shape, node.inputs, node.op)
+            loop.registers[result] = loop.compute(name, dtype, *arguments)
+        self._homes[result] = loop
+
+    def _view(self, node: Node) -> View:
+        name, attrs, shape = node.op.name, node.attrs, node.outputs[0].shape
+        view = self._in_memory(node.inputs[0])
+        if name == "Reshape":
+            return view.reshaped(shape) or self._copy(view).reshaped(shape)  # type: ignore[return-value]
+        if name == "Transpose":
+            return view.transposed(attrs["axes"])
+        if name == "GetItem":
+            return view.indexed(attrs["index"])
+        if name == "Place":
+            return view.placed(shape, attrs["corner"])
+        if name == "Windows":
+            return view._replace(
+                shape=shape,
+                strides=window_strides(view.strides, attrs["stride"], attrs["dilation"]),
+            )
+        return view.broadcast(shape)
+
+    def _copy(self, view: View) -> View:
+        loop, copy = Loop(view.shape), View.fresh(view.shape, view.dtype)
+        loop.store(loop.load(view), copy)
+        self._steps.append(loop)
+        return copy
+
+    def _assemble(self, node: Node) -> None:
+        """Write each input to its place in the result, from within its own loop if that is open."""
+        name, (result,) = node.op.name, node.outputs
+        whole = self._views[result] = View.fresh(result.shape, result.dtype)
+        before = (slice(None),) * node.attrs.get("axis", 0)
+        if name == "Scatter":
+            indices = node.attrs["indices"]
+            loop = Loop(result.shape)
+            loop.store(loop.constant(0, result.dtype), whole)
+            self._steps.append(loop)
+        elif name == "SetItem":
+            indices = [(...,), node.attrs["index"]]
+        elif name == "Stack":
+            indices = [(*before, i) for i in range(len(node.inputs))]
+        else:
+            ends = np.cumsum([x.shape[len(before)] for x in node.inputs]).tolist()
+            indices = [
+                (*before, slice(start, stop)) for start, stop in zip([0, *ends], ends, strict=False)
+            ]
+        for x, index in zip(node.inputs, indices, strict=True):
+            part = whole.indexed(index)
+            loop, (argument,) = self._join(part.shape, [x])
+            loop.store(argument, part, "Add" if name == "Scatter" else None)
+            self._close(part.shape)
+
+    def _contract(self, node: Node) -> None:
+        a, b = map(self._in_memory, node.inputs)
+        if b not in self._panels:
+            self._panels[b] = self._by_panel(
+                b, reads=a.shape[-2] if node.attrs["summed"] == 1 else 1
+            )
+        b, panel_stride = self._panels[b]
+        result = self._views[node.outputs[0]] = View.fresh(node.outputs[0].shape, a.dtype)
+        self._steps.append(contraction(a, b, result, panel_stride=panel_stride, **node.attrs))
+
+    def _by_panel(self, b: View, reads: int) -> tuple[View, int]:
+        """A right operand that a tile can stream, and the distance between its panels if apart."""
+        *depth, columns = b.shape
+        width, in_order = PANEL_BYTES // b.dtype.itemsize, b.strides[-1] == b.dtype.itemsize
+        # Rows that lie far apart fall on the same few sets of the cache.
+        spread = depth[-1] * b.strides[-2] > 2**15 and b.strides[-2] % 512 == 0 and reads >= 16
+        if columns % width or columns == width or (in_order and not spread):
+            return (b if in_order or columns == 1 else self._copy(b)), 0
+        split = b._replace(
+            shape=(*depth, columns // width, width),
+            strides=(*b.strides[:-1], width * b.strides[-1], b.strides[-1]),
+        )
+        rank = len(depth)
+        panels = self._copy(split.transposed((rank, *range(rank), rank + 1)))
+        return panels._replace(shape=b.shape, strides=panels.strides[1:]), panels.strides[0]
+
+    def _outside(self, node: Node) -> None:
+        inputs = list(map(self._in_memory, node.inputs))
+        outputs = [View.fresh(x.shape, x.dtype) for x in node.outputs]
+        self._views.update(zip(node.outputs, outputs, strict=True))
+        self._steps.append(Outside(node, inputs + outputs))

@@ -1,0 +1,68 @@
+"""`Program`: a graph, optimised and handed to a back end."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradtape.graph.graph import Graph
+from gradtape.graph.numpy_backend import Writer
+from gradtape.graph.passes import optimize
+from gradtape.ops import buffers, random
+from gradtape.settings import settings
+
+
+class Program:
+    """Replays a traced graph on new inputs."""
+
+    def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
+        """`examples` has a value for each input; machine code is fitted to their layouts."""
+        self.graph = graph = optimize(graph)
+        used = {value for node in graph.nodes for value in node.inputs}.union(graph.results)
+        self.used = [i for i, value in enumerate(graph.inputs) if value in used]
+        graph.inputs = [graph.inputs[i] for i in self.used]
+        self._count, self._expected = len(graph.outputs), list(graph.guards.values())
+        self._draws = any(node.op.stateful for node in graph.nodes)
+        self.failure = ""  # why the last run that gave None did so
+        self.is_native = settings.native and _has_llvmlite()
+        self._replay: Callable[[Sequence[Any]], list[Any]]
+        if self.is_native:
+            from gradtape.graph.native.runner import Runner
+
+            self._replay = Runner(graph, [examples[i] for i in self.used])
+        else:
+            # A replay may follow a branch that a guard then rejects, so it gives no warnings.
+            self._replay = np.errstate(all="ignore")(Writer(graph).function())
+
+    @functools.cached_property
+    def source(self) -> str:
+        """The graph as straight-line NumPy."""
+        return Writer(self.graph).source
+
+    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """The outputs, given the inputs at the positions in `used`; None if the graph fails them.
+
+        A failed run has no effect. The caller then runs the real code, which raises any real error.
+        """
+        state = random.get_state() if self._draws else None
+        try:
+            results = self._replay(inputs)
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
+        else:
+            if results[self._count :] == self._expected:
+                buffers.end_round()
+                return results[: self._count]
+            self.failure = "a branch on a tensor's value went another way"
+        if state is not None:
+            random.set_state(state)
+        return None
+
+
+def _has_llvmlite() -> bool:
+    return sys.modules.get("llvmlite", True) is not None and bool(
+        importlib.util.find_spec("llvmlite")
+    )

@@ -1,0 +1,107 @@
+"""`Step`: one traced call, with what it takes to stand in for another."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from gradtape.graph.program import Program
+from gradtape.graph.signature import Call
+from gradtape.graph.trace import Trace
+from gradtape.graph.witness import Witness
+from gradtape.ops import nest
+from gradtape.ops.listeners import OPEN, current
+from gradtape.ops.number import Number
+from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.variable import Variable
+
+_trainable = attrgetter("trainable")
+
+
+class Step:
+    """Replays a graph: gathers its inputs, hands back its results, and updates the variables."""
+
+    def __init__(
+        self, trace: Trace, witness: Witness, call: Call, result: Any, examples: list[Any]
+    ) -> None:
+        self.witness = witness
+        leaves = nest.flatten(result)
+        self._slots = [i for i, x in enumerate(leaves) if _is_computed(x)]
+        self._makers = [
+            _maker(leaves[i], call.gives_arrays(bool(trace.reads))) for i in self._slots
+        ]
+        self._leaves = [None if _is_computed(x) else x for x in leaves]
+        self._skeleton = nest.pack(result, self._leaves)
+        self._is_bare = leaves[0] is result if len(leaves) == 1 else False
+        self._reads, self._writes = trace.reads, list(trace.writes)
+        self._trainable = list(map(_trainable, self._reads))
+        self._locks = [each._lock for each in sorted(self._writes, key=lambda each: each.serial)]
+        self._outside = [
+            i for i, at in enumerate(call.positions) if isinstance(call.leaves[at], np.ndarray)
+        ]
+        trace.graph.outputs = [
+            *[trace.value_of(leaves[i]) for i in self._slots],
+            *trace.writes.values(),
+        ]
+        self.program = Program(trace.graph, examples)
+        self._all_used = len(self.program.used) == len(examples)
+
+    def replay(self, call: Call) -> Any:
+        """The call's result, or NotImplemented if the graph does not hold for it."""
+        if list(map(_trainable, self._reads)) != self._trainable:
+            self.program.failure = "a variable's `trainable` changed"
+            return NotImplemented
+        held = []
+        try:
+            for lock in self._locks:  # so that steps in several threads lose no update
+                held.append(lock)
+                lock.acquire()
+            inputs = call.values + [variable._snapshot._value for variable in self._reads]
+            outputs = self.program.run(
+                inputs if self._all_used else [inputs[i] for i in self.program.used]
+            )
+            if outputs is None:
+                return NotImplemented
+            for i in self._outside:  # the caller may write to its own arrays later
+                outputs = [x.copy() if np.may_share_memory(x, inputs[i]) else x for x in outputs]
+            if self._writes:
+                _assign_all(self._writes, list(map(wrap, outputs[len(self._slots) :])))
+        finally:
+            for lock in held:
+                if lock._is_owned():  # type: ignore[attr-defined]
+                    lock.release()
+
+        leaves = self._leaves.copy()
+        for slot, make, output in zip(self._slots, self._makers, outputs, strict=False):
+            leaves[slot] = make(output)
+        if OPEN:
+            self._tell_other_threads(call, leaves)
+        return leaves[0] if self._is_bare else nest.pack(self._skeleton, leaves)
+
+    def _tell_other_threads(self, call: Call, leaves: list[Any]) -> None:
+        if outputs := [x for x in leaves if type(x) is Tensor]:
+            current().tell_strangers("gt.function", [*call.leaves, *self._reads], outputs)
+
+
+def _assign_all(variables: list[Variable], snapshots: list[Tensor]) -> None:
+    for listener in current().listeners:
+        for variable, snapshot in zip(variables, snapshots, strict=True):
+            listener.on_assign(variable, snapshot)
+    # One call that runs no Python code, so that not even Ctrl-C can leave half of them assigned.
+    list(map(Variable._snapshot.__set__, variables, snapshots))  # type: ignore[misc]
+
+
+def _is_computed(leaf: Any) -> bool:
+    return type(leaf) in (Tensor, Number, np.ndarray)
+
+
+def as_array(value: Any) -> Any:
+    return np.array(value)[()] if np.ndim(value) == 0 else np.array(value)
+
+
+def _maker(leaf: Any, gives_arrays: bool) -> Callable[[Any], Any]:
+    """How to turn an output of the graph into what the function returned in its place."""
+    if type(leaf) is Number:
+        return lambda value: np.asarray(value).item()
+    return np.array if type(leaf) is np.ndarray else as_array if gives_arrays else wrap
