@@ -145,7 +145,7 @@ for name, start in {"sum": {}, "mean": {}, "max": {"initial": -np.inf}}.items():
 
 sample(
     "sliding_window_view",
-    lambda np, x: np.lib.stride_tricks.sliding_window_view(x, (3, 2)),
+    lambda np, x: np.lib.stride_tricks.sliding_window_view(x, (3, 2)) ** 2,
     normal(4, 5),
     not_in_jax="it has no such function",
 )
