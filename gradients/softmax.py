@@ -5,16 +5,16 @@ import numpy as np
 from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import derivative
-from gradtape.ops.elementwise import sech_squared, select
+from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import summed
-from gradtape.ops.softmax import softmax_op, through_log_softmax, through_softmax
+from gradtape.ops.softmax import sigmoid_slope, softmax_op, through_log_softmax, through_softmax
 from gradtape.ops.tensor import Tensor
 
 derivative("Relu", lambda grad, out: select(out != 0, grad, 0), discards=True)
-# Equal to out * (1 - out), which has no correct digits once out rounds to 1.
-derivative("Sigmoid", lambda grad, x: grad * 0.25 * sech_squared(x * 0.5))
+derivative("Sigmoid", lambda grad, x: grad * sigmoid_slope(x))
+derivative("SigmoidSlope", lambda grad, x, out: -grad * out * np.tanh(x * 0.5))
 
 
 @builtin_rule("LogSumExp", saves="inputs", discards=False)

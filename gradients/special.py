@@ -12,9 +12,16 @@ from scipy import special
 from gradtape.gradients.table import derivative, flat
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
-from gradtape.ops.slopes import bessel_tail, polynomial
 from gradtape.ops.softmax import sigmoid
-from gradtape.ops.special import erfcx_ratio, log_ndtr_slope, polygamma, psi_gap
+from gradtape.ops.special import (
+    erfcx_ratio,
+    i1_slope,
+    ive_derivative,
+    j1_slope,
+    log_ndtr_slope,
+    polygamma,
+    psi_gap,
+)
 from gradtape.ops.values import cast
 
 ERF_PEAK = 2 / math.sqrt(math.pi)
@@ -151,22 +158,10 @@ def _neighbours(bessel: Callable[..., Array], order: Array, x: Array, sign: int)
     return 0.5 * bessel(order - 1.0, x) + 0.5 * sign * bessel(order + 1.0, x)
 
 
-def _scaled_slope(order: Array, x: Array, out: Array) -> Array:
-    """The slope of `ive`, which is I(order, x) * exp(-|x|)."""
-    if out.dtype.kind == "c":
-        raise LookupError(
-            "ive has no derivative here for complex x. Use iv(v, x) * exp(-|x.real|)."
-        )
-    order, x = _double(order), _double(x)
-    is_far = np.abs(x) > 100 * (1 + order * order)
-    near, far = select(is_far, 1, x), select(is_far, x, 1e9)
-    usual = _neighbours(special.ive, order, near, 1) - np.sign(near) * special.ive(order, near)
-    # Far out that cancels, so differentiate the asymptotic series instead.
-    series, inverse = bessel_tail(order, 9), 1 / np.abs(far)
-    slopes = [(k + 0.5) * term for k, term in enumerate(series)]
-    return select(
-        is_far, -out / far * (polynomial(slopes, inverse) / polynomial(series, inverse)), usual
-    )
+def _ive_formula(grad: Array, x: Array, y: Array) -> Array:
+    if grad.dtype.kind == "c":
+        raise LookupError("ive has no rule for complex x. Write iv(v, x) * np.exp(-abs(x.real)).")
+    return grad * ive_derivative(x, y, order=1)
 
 
 derivative("special.jv", None, lambda grad, x, y: grad * _neighbours(special.jv, x, y, -1))
@@ -176,14 +171,19 @@ derivative(
 )
 derivative("special.iv", None, lambda grad, x, y: grad * _neighbours(special.iv, x, y, 1))
 derivative("special.kv", None, lambda grad, x, y: -grad * _neighbours(special.kv, x, y, 1))
-derivative("special.ive", None, lambda grad, x, y, out: grad * _scaled_slope(x, y, out))
+derivative("special.ive", None, _ive_formula)
 derivative("special.j0", lambda grad, x: -grad * special.j1(x))
 derivative("special.y0", lambda grad, x: -grad * special.y1(x))
 derivative("special.i0", lambda grad, x: grad * special.i1(x))
 derivative("special.k0", lambda grad, x: -grad * special.k1(x))
-derivative("special.j1", lambda grad, x: grad * _neighbours(special.jv, 1, x, -1))
+derivative("special.j1", lambda grad, x: grad * j1_slope(x))
 derivative("special.y1", lambda grad, x: grad * (special.y0(x) - special.y1(x) / x))
-derivative("special.i1", lambda grad, x: grad * _neighbours(special.iv, 1, x, 1))
+derivative("special.i1", lambda grad, x: grad * i1_slope(x))
 derivative("special.k1", lambda grad, x: -grad * (special.k0(x) + special.k1(x) / x))
-derivative("special.i0e", lambda grad, x, out: grad * _scaled_slope(0, x, out))
-derivative("special.i1e", lambda grad, x, out: grad * _scaled_slope(1, x, out))
+derivative("special.i0e", lambda grad, x: grad * ive_derivative(0, x, order=1))
+derivative("special.i1e", lambda grad, x: grad * ive_derivative(1, x, order=1))
+derivative("J1Slope", lambda grad, x: grad * (0.25 * special.jv(3, x) - 0.75 * special.j1(x)))
+derivative("I1Slope", lambda grad, x: grad * (0.25 * special.iv(3, x) + 0.75 * special.i1(x)))
+derivative(
+    "IveDerivative", None, lambda grad, x, y, *, order: grad * ive_derivative(x, y, order=order + 1)
+)

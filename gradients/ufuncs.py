@@ -9,11 +9,7 @@ from gradtape.gradients.table import derivative, flat
 from gradtape.ops import slopes
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
-from gradtape.ops.overrides import RULES_FOR_LIBRARY
 from gradtape.ops.softmax import sigmoid
-
-# SciPy's ufuncs work on tensors too, yet SciPy is imported only by those who use it.
-RULES_FOR_LIBRARY["scipy.special"] = "gradtape.gradients.special"
 
 LN2, LN10 = math.log(2), math.log(10)
 

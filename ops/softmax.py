@@ -25,6 +25,14 @@ def _sigmoid(x: Array) -> Array:
         return 1 / (1 + np.exp(-x))
 
 
+def _sigmoid_slope(x: Array) -> Array:
+    with np.errstate(all="ignore"):
+        rising = np.exp(x)
+        return 1 / (rising + 1 / rising + 2)
+
+
+# Equal to s * (1 - s), which has no correct digits once the sigmoid s rounds to 1.
+sigmoid_slope = formula_op("SigmoidSlope", _sigmoid_slope, arity=1)
 _maximum, _subtract = buffers.pooled(np.maximum), buffers.pooled(np.subtract)
 _relu = primitive(
     "Relu",
@@ -114,8 +122,9 @@ def _log_softmax_gradient(grad: Array, log_weights: Array, axis: Shape) -> Array
         weights, sum_kernel(grad, axis, True), out=buffers.empty(grad.shape, dtype)
     )
     np.subtract(grad, result, out=result)
-    weights *= sum_kernel(result, axis, True)
-    result -= weights
+    if not weights.max(initial=0) < 0.9:
+        weights *= sum_kernel(result, axis, True)
+        result -= weights
     return result
 
 

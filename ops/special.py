@@ -9,6 +9,7 @@ from scipy import special
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, implements, ufunc_op
+from gradtape.ops.slopes import bessel_tail, polynomial
 from gradtape.ops.softmax import as_float, sigmoid
 from gradtape.ops.values import weak_operand
 
@@ -37,9 +38,17 @@ def _slope_op(name: str, kernel: Any) -> Any:
     return primitive(name, run, kind="elementwise")
 
 
+def _real_polygamma(order: Array, x: Array) -> Array:
+    if np.ndim(order):
+        return special.polygamma(order, x)  # which works out both of the cases below
+    if order == 0:
+        return special.psi(x)
+    return (-1) ** (order + 1) * special.gamma(order + 1) * special.zeta(order + 1, x)
+
+
 def _polygamma(order: Array, x: Array) -> Array:
     if x.dtype.kind != "c":
-        return special.polygamma(order, x)
+        return _real_polygamma(order, x)
     # SciPy has only the real case. Step far to the right, where the asymptotic series holds.
     order, x = np.broadcast_arrays(order.real, x)
     steps = np.ceil(np.nan_to_num(30 + order - x.real, posinf=0).clip(0))
@@ -85,12 +94,17 @@ def _sum_of_gammaln(a: Array, dimension: int) -> Array:
 _multigamma_terms = _slope_op("special.multigammaln", _sum_of_gammaln)
 
 
+_NODES, _WEIGHTS = special.roots_sh_legendre(4)  # Gauss's rule on [0, 1]
+
+
 def _psi_gap(x: Array, step: Array, order: int) -> Array:
-    direct = special.polygamma(order, x + step) - special.polygamma(order, x)
+    x, step = np.broadcast_arrays(x, step)
+    gap = np.array(_real_polygamma(order, x + step) - _real_polygamma(order, x))
     # Over a short step that cancels, so integrate the next derivative instead.
-    nodes, weights = np.polynomial.legendre.leggauss(4)
-    slopes = [special.polygamma(order + 1, x + step * (1 + node) / 2) for node in nodes]
-    return np.where(np.abs(step) < x / 100, step / 2 * np.tensordot(weights, slopes, 1), direct)
+    short = np.abs(step) < x / 100
+    slopes = _real_polygamma(order + 1, x[short] + np.outer(_NODES, step[short]))
+    gap[short] = step[short] * (_WEIGHTS @ slopes)
+    return gap
 
 
 # polygamma(order, x + step) - polygamma(order, x)
@@ -118,3 +132,39 @@ erfcx_ratio = _slope_op("ErfcxRatio", _erfcx_ratio)
 log_ndtr_slope = _slope_op(
     "LogNdtrSlope", lambda x: math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
 )
+
+
+def _over(values: Array, x: Array) -> Array:
+    """A Bessel function of order 1 divided by x, which tends to 1/2."""
+    return np.where(np.abs(x) < 1e-20, 0.5, values / x)
+
+
+# The orders 0 and 1 have routines that are ten times faster than those for any order.
+j1_slope = _slope_op("J1Slope", lambda x: special.j0(x) - _over(special.j1(x), x))
+i1_slope = _slope_op("I1Slope", lambda x: special.i0(x) - _over(special.i1(x), x))
+
+
+def _ive_from_neighbours(v: Array, x: Array, order: int) -> Array:
+    if order == 0:
+        return special.ive(v, x)
+    if order == 1 and v.ndim == 0 and v in (0, 1):
+        zeroth, first = special.i0e(x), special.i1e(x)
+        return zeroth - _over(first, x) - np.sign(x) * first if v else first - np.sign(x) * zeroth
+    below, own, above = (_ive_from_neighbours(v + step, x, order - 1) for step in (-1, 0, 1))
+    return (below + above) / 2 - np.sign(x) * own
+
+
+def _ive_derivative(v: Array, x: Array, order: int) -> Array:
+    result = np.array(_ive_from_neighbours(v, x, order))
+    # Far out that cancels, so differentiate the asymptotic series instead.
+    far = np.abs(x) > 100 * (1 + v * v)
+    v, x = (each[far] for each in np.broadcast_arrays(v, x))
+    series = [term * special.poch(k + 0.5, order) for k, term in enumerate(bessel_tail(v, 9))]
+    size = np.abs(x)
+    tail = np.sign(x) ** v * polynomial(series, 1 / size) / np.sqrt(2 * np.pi * size)
+    result[far] = tail * (-1 / x) ** order
+    return result
+
+
+# The derivative by x, of the given order, of ive(v, x) = I(v, x) * exp(-|x|).
+ive_derivative = _slope_op("IveDerivative", _ive_derivative)
