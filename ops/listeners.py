@@ -22,6 +22,7 @@ class Listener:
     differentiates = False
     keeps_rules_opaque = False  # users' gradient rules are to run on arrays, each as one op
     passive = False  # only takes notes, through a `record` method, so the fast paths may serve it
+    bystander = False  # only measures, so a call must give what it would give unwatched
     _stacks: "tuple[Stack, Stack] | None" = None  # while open: before and after it was opened
 
     def handle(

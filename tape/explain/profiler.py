@@ -64,6 +64,8 @@ def profile() -> Iterator[Profile]:
 
 
 class _Timer(Listener):
+    bystander = True
+
     def __init__(self) -> None:
         self.profile = Profile()
         self._busy = False  # ops inside a rule or a kernel count towards the op that they serve

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from gradtape.discarded import OBSERVERS
 from gradtape.gradients.registry import registry
 from gradtape.graph.first_run import run_eagerly, trace_step
 from gradtape.graph.signature import Call, Signature
@@ -55,11 +56,13 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stack = current()
         call = self._signature.read(args, kwargs)
-        if stack.listeners and any(each.active or not each.passive for each in stack.listeners):
+        if stack.listeners and any(
+            each.active or not (each.passive or each.bystander) for each in stack.listeners
+        ):
             # A tape, vmap or outer trace must see each op, so the function runs in its place.
             with call.tensors() as (args, kwargs, _):
                 return self._f(*args, **kwargs)
-        if registry.overridden():
+        if registry.overridden() or OBSERVERS.get():
             return run_eagerly(self._f, call)
         versions = self._versions.get(call.key) or self._new_signature(call)
         reason = "the first call with these arguments"

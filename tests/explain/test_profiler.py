@@ -66,3 +66,13 @@ def test_nothing_is_counted_after_the_block_even_if_it_failed():
     gt.grad(np.sin)(1.0)
     assert p.ops == {}
     assert str(p).splitlines()[-1].split()[:2] == ["total", "0"]
+
+
+def test_a_compiled_function_is_profiled_op_by_op():
+    step = gt.function(gt.grad(np.sin))
+    for _ in range(3):
+        step(np.array(1.0))
+    with gt.profile() as p:
+        inside = step(np.array(1.0))
+    assert type(inside) is type(step(np.array(1.0)))
+    assert (p.ops["Sin"].calls, p.ops["Sin"].saved_bytes) == (1, 8)
