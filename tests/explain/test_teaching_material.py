@@ -30,3 +30,15 @@ def test_the_manual_shows_real_output(tmp_path):
     assert shown
     for block in shown:
         assert without_places(block) in without_places(output)
+
+
+def test_the_tutorial_points_at_files_and_names_that_exist():
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    for path in re.findall(r"\]\(\.\./(.*?)\)", page):
+        assert (ROOT / path).is_file()
+    rows = re.findall(r"\]\(\.\./(\S*)\) \| (`.*`) \|", page)
+    assert rows
+    for path, names in rows:
+        source = (ROOT / path).read_text(encoding="utf-8")
+        for name in re.findall(r"\w+", names):
+            assert re.search(rf"(def|class) {name}\b", source), f"{path} has no {name}"
