@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradtape.explain.faults import backward_fault, forward_fault, is_finite
+from gradtape.discarded import found_nan
+from gradtape.explain.faults import backward_fault, forward_fault
 from gradtape.explain.names import line_of, users_frame
 from gradtape.explain.notes import Call, Notes
 from gradtape.explain.records import DEEP, Listing
-from gradtape.explain.steps import Steps, observing
-from gradtape.ops.listeners import Stack
+from gradtape.explain.steps import Steps
+from gradtape.ops.listeners import Stack, current, using
 from gradtape.ops.op import Array, Attrs, Op
-from gradtape.ops.tensor import Tensor, unwrap
+from gradtape.ops.tensor import Tensor, unwrap, wrap
 from gradtape.plan import Plan
 from gradtape.tape import Tape
 
@@ -60,16 +61,34 @@ class DebugTape(Tape):
 
     def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """Sweep as usual, but raise if a target or a gradient holds a NaN or an infinity."""
-        if not all(is_finite(self.notes.arrays.get(target)) for target in plan.targets):
-            fault = forward_fault(Listing(self), plan)
-        else:
-            with observing(lambda sweep: None):  # a pass that is observed is never compiled
-                gradients = super().backward(plan, seeds)
-            if all(is_finite(unwrap(gradient)) for gradient in gradients):
-                return gradients
-            fault = backward_fault(Steps(Listing(self), plan, seeds))
-        raise FloatingPointError(
-            f"{fault.message if fault else 'A result is not finite.'}\n"
+        known = self.notes.arrays
+        targets = [wrap(known[each], each) for each in plan.targets if each in known]
+        if _any_not_finite(targets):
+            raise FloatingPointError(self._origin(plan, seeds, targets))
+        gradients = super().backward(plan, seeds)
+        found = [gradient for gradient in gradients if gradient is not None]
+        if _any_not_finite(found):
+            raise FloatingPointError(self._origin(plan, seeds, found))
+        return gradients
+
+    def _origin(self, plan: Plan, seeds: Sequence[Tensor], results: list[Tensor]) -> str:
+        fault = None
+        if all(isinstance(x._value, np.ndarray | np.generic) for x in results):
+            listing = Listing(self)
+            fault = forward_fault(listing, plan) or backward_fault(Steps(listing, plan, seeds))
+        if fault is None:
+            return (
+                "A target or gradient under vmap holds a NaN or an infinity. Run the examples one "
+                "by one to see where it began."
+            )
+        return (
+            f"{fault.message}\n"
             "Keep the values within the op's domain, or leave those elements out with np.where. "
             "This tape's steps and visualize still work, and show the whole pass."
         )
+
+
+def _any_not_finite(tensors: list[Tensor]) -> bool:
+    """Asked through ops, so that `vmap` asks of every example and a graph asks on every call."""
+    with using(current().undifferentiated()), np.errstate(all="ignore"):
+        return found_nan([x * 0 for x in tensors])  # inf * 0 is NaN

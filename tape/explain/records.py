@@ -12,7 +12,7 @@ from gradtape.explain import text
 from gradtape.explain.names import SourceLine, users_frame
 from gradtape.explain.notes import Notes
 from gradtape.ops.op import Array, Attrs, Shape
-from gradtape.ops.operation import ForwardOperation, Unsaved
+from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import NO_ID, Tensor, read_only
 from gradtape.tape import LEAF, Tape
 
@@ -137,7 +137,7 @@ class Listing:
 
     def _constant(self, name: str | None, array: Array) -> Value:
         prefix = "mask" if getattr(array, "dtype", None) == np.bool_ else "const"
-        if type(array) is Unsaved:
+        if not _is_at_hand(array):
             return _value(self._unique(name or self._invent(prefix)), array, NO_ID)
         if name is None and np.ndim(array) == 0:
             return _value(text.brief(array), array, NO_ID)
@@ -193,13 +193,18 @@ def _gather_notes(tape: Tape, stored: Iterable[ForwardOperation], known: Iterabl
         for tensor_id, array in zip(
             op.input_ids + op.output_ids, op.inputs + op.outputs, strict=True
         ):
-            if tensor_id != NO_ID and type(array) is not Unsaved:
+            if tensor_id != NO_ID and _is_at_hand(array):
                 notes.arrays.setdefault(tensor_id, array)
     return notes
 
 
+def _is_at_hand(array: Array) -> bool:
+    """False for a value that was not saved, or that stands for each example of a `vmap`."""
+    return isinstance(array, np.ndarray | np.generic | int | float | complex)
+
+
 def _value(name: str, array: Array, tensor_id: int) -> Value:
-    if type(array) is Unsaved:
+    if not _is_at_hand(array):
         return Value(name, array.shape, array.dtype, None, tensor_id)
     array = read_only(np.asarray(array))
     return Value(name, array.shape, array.dtype, array, tensor_id)

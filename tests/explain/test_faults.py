@@ -175,8 +175,29 @@ def test_a_debug_tape_gives_higher_derivatives_and_works_under_vmap():
     assert gt.vmap(gradient_by)(np.array([1.0, 2.0])).tolist() == [3, 12]
 
 
+@pytest.mark.parametrize("bad", [np.inf, 1e200])
+def test_one_bad_example_under_vmap_raises(bad):
+    with pytest.raises(FloatingPointError, match="one by one"), np.errstate(all="ignore"):
+        gt.vmap(gradient_by)(np.array([1.0, bad]))
+
+
 def gradient_by(x):
     with gt.GradientTape(debug=True) as tape:
         tape.watch(x)
         y = x * x * x
     return tape.gradient(y, x)
+
+
+@pytest.mark.parametrize("wrapped", [lambda f: f, gt.function], ids=["hot", "compiled"])
+def test_a_step_that_has_run_many_times_still_raises(wrapped):
+    @wrapped
+    def step(x):
+        with gt.GradientTape(debug=True) as tape:
+            tape.watch(x)
+            y = np.sqrt(x)
+        return tape.gradient(y, x)
+
+    for _ in range(20):
+        assert step(gt.constant([4.0])).item() == 0.25
+    with pytest.raises(FloatingPointError, match="rule of Sqrt"):
+        step(gt.constant([0.0]))

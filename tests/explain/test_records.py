@@ -148,6 +148,17 @@ def test_release_frees_what_a_debug_tape_kept():
     assert kept() is None
 
 
+def test_under_vmap_a_tape_lists_the_shapes_of_one_example():
+    def f(x):
+        with gt.GradientTape(debug=True) as tape:
+            tape.watch(x)
+            y = np.sin(x)
+        assert "#0  y = Sin(x)   float64[2]  (not kept)" in str(tape)
+        return y
+
+    gt.vmap(f)(np.ones((3, 2)))
+
+
 def test_an_empty_tape_prints():
     assert str(gt.GradientTape()) == "GradientTape with 0 records"
 
