@@ -21,5 +21,8 @@ def tile_max_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (tiles,), (largest,) = op.inputs, op.outputs
     height, _, width, _ = tiles.shape[-4:]
     chosen = (tiles == _spread(largest, width)) | (tiles != tiles)
-    ties = over_tiles(np.add, chosen.astype(np.uint8 if height * width < 256 else np.int32))
+    if type(chosen) is np.ndarray:
+        ties = over_tiles(np.add, chosen.astype(np.uint8 if height * width < 256 else np.int32))
+    else:  # as one reduction, which a compiler can fuse
+        ties = chosen.astype(np.result_type(grad.dtype, np.float32)).sum((-4, -2))
     return (select(chosen, _spread(grad / ties, width), 0),)

@@ -43,6 +43,10 @@ def infer(op: Op, inputs: Sequence[Any], attrs: Attrs) -> list[tuple[Shape, np.d
             for x in (results if isinstance(results, tuple) else [results])
         ]
     if op.shape and op.kind != "other":
-        data = inputs[:1] if op.name in ("GetItem", "SetItem", "Scatter") else inputs
+        data = (
+            inputs[:1]
+            if op.name in ("GetItem", "SetItem", "Scatter", "TakeRows", "AddRows")
+            else inputs
+        )
         return [(op.shape(*shapes, **attrs), np.result_type(*{x.dtype for x in data}))]
     raise NotImplementedError(f"The shape of {op.name} is not known without running it.")

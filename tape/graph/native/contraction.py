@@ -6,6 +6,7 @@ the result stays in registers while k runs.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from gradtape.graph.native.machine import REGISTERS, VECTOR_BYTES
 
 PANEL_BYTES = VECTOR_BYTES * REGISTERS // 8  # the width of a tile
 _BLOCK_BYTES = 48 * 1024  # of `a`, read again for each panel of `b`
+_CACHE_BYTES = 32 * 1024
 _TASK_WORK = 400_000  # multiplications that a thread takes at a time
 
 
@@ -146,10 +148,41 @@ def _levels(shape: tuple[int, ...], *strides: tuple[int, ...] | None) -> list[Le
     ]
 
 
-def contraction(
-    a: View, b: View, result: View, batch: int, summed: int, panel_stride: int
-) -> Launch:
-    """The launch for `a`, and a `b` whose last axis is contiguous within each panel."""
+Copy = Callable[[View], View]
+
+
+def _streaming_right(b: View, rows: int, copy: Copy) -> tuple[View, int]:
+    """A right operand that a tile reads in order, and the distance between its panels if apart."""
+    *depth, columns = b.shape
+    width, in_order = PANEL_BYTES // b.dtype.itemsize, b.strides[-1] == b.dtype.itemsize
+    spread = math.prod(depth) * b.strides[-2] > _CACHE_BYTES and rows >= 32
+    if columns % width or columns == width or (in_order and not spread):
+        return (b if in_order or columns == 1 else copy(b)), 0
+    panels = copy(b.in_panels(len(depth), width))
+    return panels._replace(shape=b.shape, strides=panels.strides[1:]), panels.strides[0]
+
+
+def _streaming_left(a: View, result: View, copy: Copy) -> tuple[View, View]:
+    """A transposed left operand in panels of rows, and the result split in the same way."""
+    *batch, rows, depth = a.shape
+    height = next((n for n in (24, 32, 16) if rows % n == 0), 0)
+    if not height or a.strides[-1] * depth <= _CACHE_BYTES or result.shape[-1] < 64:
+        return a, result
+    rank = len(batch)
+    panels = copy(a.in_panels(rank, height)).transposed(
+        (*range(1, rank + 1), 0, rank + 2, rank + 1)
+    )
+    return panels, result.reshaped((*batch, rows // height, height, result.shape[-1]))  # type: ignore[return-value]
+
+
+def contraction(a: View, b: View, result: View, copy: Copy, batch: int, summed: int) -> Launch:
+    """The launch for a contraction. Operands whose rows lie far apart are copied first.
+
+    Such rows fall on the same few sets of the cache, and each fills only part of a line.
+    """
+    b, panel_stride = _streaming_right(b, math.prod(result.shape[batch:-1]), copy)
+    if summed == 1 and len(a.shape) == batch + 2 and a.strides[-2] == a.dtype.itemsize:
+        a, result = _streaming_left(a, result, copy)
     split = len(a.shape) - summed
     outer = _levels(a.shape[:batch], a.strides[:batch], b.strides[:batch], result.strides[:batch])
     rows = _levels(a.shape[batch:split], a.strides[batch:split], None, result.strides[batch:-1])

@@ -13,6 +13,8 @@ from gradtape.ops.reductions import reduced_shape
 
 _TASK_WORK = 40_000  # simple operations in one task: about ten microseconds
 _MOST_TASKS = 64
+_LONG, _LONGEST = 32, 96  # nodes in a loop
+_STREAMS = 16  # large arrays that one loop reads; they all have to be in memory until it runs
 _RUN = 1024  # terms that one float32 total may take before rounding shows
 _COSTLY = {"Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tanh", "Cosh", "Sqrt", "Divide", "Power"}
 
@@ -36,6 +38,17 @@ class Loop:
         self._body: dict[Instruction, int] = {}
         self._views: dict[View, int] = {}
         self._writes: list[Write] = []
+
+    def is_full(self, next_op: Any) -> bool:
+        """Whether to start another loop for the next op.
+
+        A long loop ends where its first op comes round again. An unrolled Python loop so falls
+        into equal pieces, which share one kernel.
+        """
+        length = len(self.registers)
+        if len(self._views) >= _STREAMS and math.prod(self.shape) >= _TASK_WORK:
+            return True
+        return length >= _LONGEST or (length >= _LONG and next_op is self.first_op)
 
     def compute(self, name: str, dtype: DType, *arguments: Any) -> int:
         """Apply an instruction to earlier ones."""

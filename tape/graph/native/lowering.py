@@ -12,6 +12,7 @@ from gradtape.graph.graph import Graph, Node, Value
 from gradtape.graph.native import rewrites
 from gradtape.graph.native.instructions import is_native, working_dtype
 from gradtape.graph.native.schedule import moves_data
+from gradtape.graph.native.shared_products import merge_products
 from gradtape.graph.passes import optimize
 from gradtape.graph.shapes import ShapeTrace
 from gradtape.ops.listeners import Stack, using
@@ -21,7 +22,8 @@ from gradtape.ops.tensor import wrap
 
 
 def lower(graph: Graph) -> Graph:
-    """A graph with the same results, of which machine code can run more. `graph` is untouched."""
+    """A graph with the same results, of which machine code can run more."""
+    graph = merge_products(graph)
     expansions: dict[Any, Graph | None] = {}
     lowered = Graph(graph.inputs)
     # The graph's own guards become outputs, so the only guards left are those that lowering adds.
@@ -49,7 +51,7 @@ def _copy_into(
 
 
 def _stays(node: Node) -> bool:
-    if node.op.name in rewrites.REWRITES:
+    if node.op.name in rewrites.REWRITES and not (node.op.name == "GetItem" and moves_data(node)):
         return not is_native(node)
     return (
         isinstance(node.op.kernel, np.ufunc)

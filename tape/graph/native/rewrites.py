@@ -14,15 +14,16 @@ from numpy.lib.stride_tricks import as_strided
 
 from gradtape.ops.convolution import output_size
 from gradtape.ops.dispatch import apply
+from gradtape.ops.index import ARRAY
 from gradtape.ops.indexing import split_pieces
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Op, Shape
 
-_BLAS_WORK = 2**26  # multiplications in one product, from which BLAS is at least as fast
+_BLAS_WORK = 2**28  # multiplications in one product, from which it is left to BLAS
 _DEPTH = 1024  # terms of one sum in a tile; longer ones fall out of the cache, and drift
 _FEW_PIECES = 8
 
-# Three ops that exist only here. Their kernels say what they mean, and serve constant folding.
+# Ops that exist only here. Their kernels say what they mean, and serve constant folding.
 # Only a loop can read the result of Place, so it always goes into an addition.
 
 
@@ -59,8 +60,21 @@ def _contract(a: Array, b: Array, batch: int, summed: int) -> Array:
     return product.reshape(_contracted_shape(a.shape, b.shape, batch, summed))
 
 
+def _add_rows(values: Array, rows: Array, shape: Shape) -> Array:
+    total = np.zeros(shape, values.dtype)
+    np.add.at(total, rows, values)
+    return total
+
+
 PLACE = Op("Place", _place, "linear", shape=lambda _, shape, corner: shape)
 WINDOWS = Op("Windows", _windows, "linear", shape=lambda _, shape, **attrs: shape)
+TAKE_ROWS = Op(
+    "TakeRows",
+    lambda table, rows: table[rows],
+    "linear",
+    shape=lambda table, rows: rows + table[1:],
+)
+ADD_ROWS = Op("AddRows", _add_rows, "linear", shape=lambda *_, shape: shape)
 CONTRACT = Op("Contract", _contract, "multilinear", shape=_contracted_shape)
 
 
@@ -153,28 +167,61 @@ def _conv2d_input(
     return _conv2d(grad, turned, groups, stride=stride, padding=rest, dilation=dilation)
 
 
-def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
-    """A few blocks are added in one pass, each read as if zeros lay around it."""
-    pieces = list(split_pieces(inputs, indices))
-    if len(pieces) > _FEW_PIECES or not shape or inputs[0].dtype.kind != "f":
+def _checked_rows(indices: Array, count: int) -> Array:
+    indices = indices.reshape(-1).astype(np.int64)
+    _require((indices >= -count) & (indices < count))
+    return np.where(indices < 0, indices + count, indices)
+
+
+def _get_rows(x: Array, *arrays: Array, index: Any) -> Array:
+    if index != (ARRAY,):
         return None
-    placed = []
-    for values, template, _ in pieces:
-        index = [entry for entry in template if entry is not None]
-        if ... in index:
-            gap = index.index(...)
-            index[gap : gap + 1] = [slice(None)] * (len(shape) - len(index) + 1)
-        index += [slice(None)] * (len(shape) - len(index))
-        if not all(
-            type(entry) is int or (type(entry) is slice and entry.step in (None, 1))
-            for entry in index
-        ):
-            return None
-        ranges = [range(n)[entry] for n, entry in zip(shape, index, strict=True)]
-        ranges = [range(each, each + 1) if type(each) is int else each for each in ranges]
-        attrs = {"shape": shape, "corner": tuple([each.start for each in ranges])}
-        placed.append(apply(PLACE, (values.reshape(tuple(map(len, ranges))),), attrs))
+    rows = apply(TAKE_ROWS, (x.reshape(len(x), -1), _checked_rows(arrays[0], len(x))), {})
+    return rows.reshape(arrays[0].shape + x.shape[1:])
+
+
+def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
+    pieces = list(split_pieces(inputs, indices))
+    if not shape or inputs[0].dtype.kind != "f":
+        return None
+    if indices == ((ARRAY,),) and (inputs[1].size <= 4 * _DEPTH or inputs[0].dtype == np.float64):
+        values, rows = inputs[0].reshape(inputs[1].size, -1), _checked_rows(inputs[1], shape[0])
+        return apply(ADD_ROWS, (values, rows), {"shape": (shape[0], values.shape[1])}).reshape(
+            shape
+        )
+
+    blocks = [(_block(index, shape), values) for values, index, _ in pieces]
+    if any(ranges is None for ranges, _ in blocks):
+        return None
+    blocks.sort(key=lambda block: [each.start for each in block[0]])
+    parts = [values.reshape(tuple(map(len, ranges))) for ranges, values in blocks]
+    for axis, length in enumerate(shape):  # as after a split, they may lie end to end
+        ends = [0, *[ranges[axis].stop for ranges, _ in blocks]]
+        starts = [*[ranges[axis].start for ranges, _ in blocks], length]
+        if starts == ends and sum(part.size for part in parts) == math.prod(shape):
+            return np.concatenate(parts, axis)
+    if len(parts) > _FEW_PIECES:
+        return None
+    # A few blocks are added in one pass, each read as if zeros lay around it.
+    corners = [tuple([each.start for each in ranges]) for ranges, _ in blocks]
+    placed = [
+        apply(PLACE, (x,), {"shape": shape, "corner": at})
+        for x, at in zip(parts, corners, strict=True)
+    ]
     return functools.reduce(operator.add, placed, 0.0)
+
+
+def _block(template: Any, shape: Shape) -> Any:
+    """The range that an index selects along each axis, or None unless it selects a solid block."""
+    index = [entry for entry in template if entry is not None]
+    if ... in index:
+        gap = index.index(...)
+        index[gap : gap + 1] = [slice(None)] * (len(shape) - len(index) + 1)
+    index += [slice(None)] * (len(shape) - len(index))
+    if not all(type(x) is int or (type(x) is slice and x.step in (None, 1)) for x in index):
+        return None
+    ranges = [range(n)[entry] for n, entry in zip(shape, index, strict=True)]
+    return [range(each, each + 1) if type(each) is int else each for each in ranges]
 
 
 def _power(x: Array, y: Any) -> Array:
@@ -186,6 +233,7 @@ def _power(x: Array, y: Any) -> Array:
 def _shifted(x: Array, axis: Shape) -> tuple[Array, Array, Array]:
     """`x` less its maximum, that maximum, and the sum of the exponentials."""
     top = x.max(axis, keepdims=True)
+    _require(top != np.inf)
     top = np.where(np.isfinite(top), top, 0)
     return x - top, top, np.exp(x - top).sum(axis, keepdims=True)
 
@@ -203,6 +251,17 @@ def _softmax(x: Array, axis: Shape) -> Array:
 def _log_softmax(x: Array, axis: Shape) -> Array:
     shifted, _, total = _shifted(x, axis)
     return shifted - np.maximum(np.log(total), 0)
+
+
+def _softmax_gradient(grad: Array, weights: Array, axis: Shape) -> Array:
+    centred = grad - (grad * weights).sum(axis, keepdims=True)
+    return (centred - (centred * weights).sum(axis, keepdims=True)) * weights
+
+
+def _log_softmax_gradient(grad: Array, log_weights: Array, axis: Shape) -> Array:
+    weights = np.exp(log_weights)
+    result = grad - weights * grad.sum(axis, keepdims=True)
+    return result - weights * result.sum(axis, keepdims=True)
 
 
 def _require(condition: Array) -> None:
@@ -232,12 +291,16 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "Conv2DInput": _conv2d_input,
     "Conv2DKernel": _conv2d_kernel,
     "CrossEntropy": _cross_entropy,
+    "GetItem": _get_rows,
     "HoldsNaN": _holds_nan,
     "InRange": _in_range,
     "LogSoftmax": _log_softmax,
+    "LogSoftmaxGradient": _log_softmax_gradient,
     "LogSumExp": _logsumexp,
     "MatMul": _matmul,
     "Power": _power,
     "Scatter": _scatter,
     "Softmax": _softmax,
+    "SoftmaxGradient": _softmax_gradient,
+    "TileMax": lambda tiles: tiles.max((-4, -2)),
 }

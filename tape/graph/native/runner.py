@@ -1,5 +1,6 @@
 """`Runner`: a graph as runs of machine code, with NumPy's kernels between them where needed."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +15,13 @@ from gradtape.graph.native.lowering import lower
 from gradtape.graph.native.machine import compile_kernels
 from gradtape.graph.native.memory import plan_arena
 from gradtape.graph.native.schedule import Outside, Schedule
-from gradtape.graph.native.workspace import Workspace, array_like
+from gradtape.graph.native.workspace import Workspace, array_like, forms_table
 from gradtape.graph.picking import picker
 from gradtape.ops import buffers
 from gradtape.ops.dispatch import run_kernel
 from gradtape.ops.matmul import matmul_into
+
+_COPIED = 4096  # bytes; a smaller result is quicker to copy out of the arena
 
 
 class _Run(NamedTuple):
@@ -35,41 +38,41 @@ class Runner:
     Slot 0 is the arena. The others are arrays: inputs, large results, and constants.
     """
 
-    def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
-        self._count = len(graph.results)
+    def __init__(self, graph: Graph, examples: Sequence[Any], lend_scratch: bool = False) -> None:
+        """With `lend_scratch`, large temporaries come from the shared pool, not from the arena."""
+        self._outputs, self._count = len(graph.outputs), len(graph.results)
         graph = lower(graph)
         self._required = list(graph.guards.values())
-        inputs = self._lay_out_inputs(graph, examples)
-        schedule = Schedule(graph, inputs)
-
-        # A large result is computed straight into the new array that the caller gets.
+        schedule = Schedule(graph, self._lay_out_inputs(graph, examples))
         self._constants = tuple([array for _, array in schedule.constants])
         for view, _ in schedule.constants:
             self._give_slot(view)
-        large = {
-            x.buffer: x
-            for x in schedule.results
-            if _fills_own_buffer(x) and x.buffer.nbytes >= buffers.LARGE
-        }
-        self._fresh = [((x.buffer.nbytes // x.dtype.itemsize,), x.dtype) for x in large.values()]
-        for buffer, (shape, dtype) in zip(large, self._fresh, strict=True):
-            self._give_slot(View(buffer, dtype, shape, (dtype.itemsize,)))
-        self._first_fresh = len(self._bound) - len(large) + 1
-        self._results = schedule.results
+
+        # A result of some size is computed straight into the new array that the caller gets.
+        first_fresh = len(self._bound)
+        for view in schedule.results:
+            if _fills_own_buffer(view) and view.is_contiguous and view.buffer.nbytes >= _COPIED:
+                self._give_slot(view._replace(dtype=np.dtype(view.dtype.char)))
+        for view in [x for step in schedule.steps for x in step.views] if lend_scratch else ():
+            if view.buffer.slot == 0 and view.buffer.nbytes >= buffers.LARGE:
+                self._give_slot(View(view.buffer, np.dtype(np.uint8), (view.buffer.nbytes,), (1,)))
+        self._fresh = [(x.shape, x.dtype) for x in self._bound[first_fresh:]]
+        self._results = [
+            view.buffer.slot - 1
+            if view.buffer.slot > first_fresh and view == self._bound[view.buffer.slot - 1]
+            else view
+            for view in schedule.results
+        ]
+
         self._arena_size = plan_arena(
             [[view.buffer for view in step.views] for step in schedule.steps],
             lasting=[view.buffer for view in schedule.results],
             early=[view.buffer for view, _ in self._packs],
         )
-        forms = [
-            (id(x.dtype), len(x.shape), *itertools.chain(*zip(x.shape, x.strides, strict=True)))
-            for x in self._bound
-        ]
-        self._forms = np.array(list(itertools.chain(*forms)), np.int64)
-        self._forms_address = self._forms.ctypes.data
+        self._forms = forms_table(self._bound)
         self._plan = self._link(schedule.steps)
         self._parallel = any(type(step) is _Run and step.parallel for step in self._plan)
-        self._calls_numpy = any(type(step) is Outside for step in self._plan)
+        self.calls_numpy = any(type(step) is Outside for step in self._plan)
         self._idle: list[Workspace] = []
 
     def _give_slot(self, view: View) -> View:
@@ -136,63 +139,76 @@ class Runner:
         return plan
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        try:
-            space = self._idle.pop()  # each thread needs its own
-        except IndexError:
-            space = Workspace(self._arena_size, len(self._bound), self._packs, self._results)
+        """The outputs as arrays, followed by the guards as Python numbers."""
+        space = self._idle.pop() if self._idle else self._workspace()  # one for each thread
         for pack, pick in space.packs:
             pack[:] = pick(inputs)
-        arrays = (
-            *self._arrays(inputs),
-            *self._constants,
-            *itertools.starmap(buffers.empty, self._fresh),
-        )
-        if runtime.bind(id(arrays), self._forms_address, space.slots + 8, len(arrays)) >= 0:
-            arrays = self._bind_copies(arrays, space)
-
-        if self._calls_numpy or self._parallel:
-            self._run_plan(space, arrays)
-        else:
-            for start, stop, _ in self._plan:  # type: ignore[misc]
-                runtime.run(space.slots, start, stop, None)
+        arrays = self._arrays(inputs) + self._constants
+        if self._fresh:
+            arrays += tuple(itertools.starmap(buffers.empty, self._fresh))
+        if (
+            self._parallel
+            or self.calls_numpy
+            or runtime.bind_and_run(id(arrays), space.plan, None) >= 0
+        ):
+            arrays = self._run_with_care(space, arrays)
         results = [
-            self._result(view, space, arrays) if x is None else x.copy()
-            for view, x in space.results
+            arrays[take]
+            if type(take) is int
+            else take(arrays)
+            if type(take) is functools.partial
+            else take()
+            for take in space.takes
         ]
         self._idle.append(space)
+        if not self._required:
+            return results
         if results[self._count :] != self._required:
             raise Mismatch("a value was out of range")
         return results[: self._count]
 
-    def _bind_copies(self, arrays: tuple[Any, ...], space: Workspace) -> tuple[Any, ...]:
-        """Copy the inputs that are not laid out as the code expects."""
-        arrays = tuple(map(array_like, arrays, self._bound))
-        if runtime.bind(id(arrays), self._forms_address, space.slots + 8, len(arrays)) >= 0:
-            raise Mismatch("an input could not be laid out for the machine code")
-        return arrays
+    def _workspace(self) -> Workspace:
+        # Where NumPy has a part, the first call only binds the arrays.
+        rows = (0, 0) if self.calls_numpy or not self._plan else self._plan[0][:2]
+        space = Workspace(self._arena_size, self._forms, len(self._bound), rows)
+        space.packs = [(space.array(view, ()), pick) for view, pick in self._packs]
+        for i, result in enumerate(self._results):
+            is_guard = i >= self._outputs
+            space.takes.append(result if isinstance(result, int) else space.taker(result, is_guard))
+        return space
 
-    def _run_plan(self, space: Workspace, arrays: tuple[Any, ...]) -> None:
+    def _run_with_care(self, space: Workspace, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Run with helpers, with NumPy's kernels, or on inputs that first have to be copied."""
         helpers = runtime.helpers
         helped: list[bool] = []
         try:
             # In one call, so that an interrupt cannot come between taking the lock and noting it.
             helped.extend(map(helpers.lock.acquire, [False] * self._parallel))
-            with np.errstate(all="ignore"):
-                for step in self._plan:
-                    if isinstance(step, Outside):
-                        _call_kernel(step.node, [space.array(view, arrays) for view in step.views])
-                    elif step.parallel and True in helped:
-                        helpers.wake()
-                        runtime.run(space.slots, step.start, step.stop, helpers.job)
-                    else:
-                        runtime.run(space.slots, step.start, step.stop, None)
+            job = helpers.job if True in helped else None
+            if job and not self.calls_numpy:
+                helpers.wake()
+            if runtime.bind_and_run(id(arrays), space.plan, job) >= 0:
+                arrays = tuple(map(array_like, arrays, self._bound))
+                if runtime.bind_and_run(id(arrays), space.plan, job) >= 0:
+                    raise Mismatch("an input could not be laid out for the machine code")
+            if self.calls_numpy:
+                self._alternate(space, arrays, job)
         finally:
             if True in helped:
                 helpers.lock.release()
+        return arrays
 
-    def _result(self, view: View, space: Workspace, arrays: tuple[Any, ...]) -> Any:
-        array = space.array(view, arrays)
-        return array if view.buffer.slot >= self._first_fresh else array.copy()
+    @np.errstate(all="ignore")
+    def _alternate(self, space: Workspace, arrays: tuple[Any, ...], job: int | None) -> None:
+        for step in self._plan:
+            if isinstance(step, Outside):
+                if job and step.node.op.name == "MatMul":
+                    runtime.helpers.rest()
+                _call_kernel(step.node, [space.array(view, arrays) for view in step.views])
+            else:
+                if job and step.parallel:
+                    runtime.helpers.wake()
+                runtime.run(space.slots, step.start, step.stop, job)
 
 
 def _fills_own_buffer(view: View) -> bool:

@@ -16,7 +16,7 @@ _HEADER = object.__basicsize__
 _IDLE_SPINS = 1500  # after which a helper goes back to sleep: some hundreds of microseconds
 
 # A row of the table of steps is (kernel, operands, tasks, grain). A job is (unclaimed range,
-# pieces done, row, slots), with the range as two 32-bit halves. `bind` reads the fields that
+# pieces done, row, slots, patience), with the range as two 32-bit halves. `bind` reads the fields that
 # NumPy's C interface documents for an array: data, ndim, shape, strides, base and dtype.
 _SOURCE = f"""
 define i64 @bind(ptr %tuple, ptr %table, ptr %slots, i64 %count) nounwind {{
@@ -172,6 +172,26 @@ done:
   ret void
 }}
 
+; The usual case in one call. A plan is (forms, slots, number of arrays, table, end of table).
+define i64 @bind_and_run(ptr %tuple, ptr %plan.at, ptr %job) nounwind {{
+start:
+  %plan = load {{ptr, ptr, i64, ptr, ptr}}, ptr %plan.at
+  %forms = extractvalue {{ptr, ptr, i64, ptr, ptr}} %plan, 0
+  %slots = extractvalue {{ptr, ptr, i64, ptr, ptr}} %plan, 1
+  %count = extractvalue {{ptr, ptr, i64, ptr, ptr}} %plan, 2
+  %table = extractvalue {{ptr, ptr, i64, ptr, ptr}} %plan, 3
+  %table.end = extractvalue {{ptr, ptr, i64, ptr, ptr}} %plan, 4
+  %after.arena = getelementptr ptr, ptr %slots, i64 1
+  %misfit = call i64 @bind(ptr %tuple, ptr %forms, ptr %after.arena, i64 %count)
+  %fits = icmp slt i64 %misfit, 0
+  br i1 %fits, label %go, label %done
+go:
+  call void @run(ptr %slots, ptr %table, ptr %table.end, ptr %job)
+  br label %done
+done:
+  ret i64 %misfit
+}}
+
 define void @help(ptr %job) nounwind {{
 start:
   br label %look
@@ -182,7 +202,9 @@ look:
 pause:
   %ignored = call i32 @sched_yield()
   %idle1 = add i64 %idle, 1
-  %patient = icmp ult i64 %idle1, {_IDLE_SPINS}
+  %patience.at = getelementptr i64, ptr %job, i64 4
+  %patience = load atomic i64, ptr %patience.at monotonic, align 8
+  %patient = icmp ult i64 %idle1, %patience
   br i1 %patient, label %look, label %done
 done:
   ret void
@@ -197,7 +219,9 @@ _engine = compile_module(
 )
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_engine))  # helpers may still be in it at exit
 _ADDRESS = ctypes.c_void_p
-bind = ctypes.PYFUNCTYPE(ctypes.c_int64, *[_ADDRESS] * 4)(_engine.get_function_address("bind"))
+bind_and_run = ctypes.CFUNCTYPE(ctypes.c_int64, *[_ADDRESS] * 3)(
+    _engine.get_function_address("bind_and_run")
+)
 run = ctypes.CFUNCTYPE(None, *[_ADDRESS] * 4)(_engine.get_function_address("run"))
 _help = ctypes.CFUNCTYPE(None, _ADDRESS)(_engine.get_function_address("help"))
 
@@ -207,7 +231,7 @@ class Helpers:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._memory = aligned_bytes(64)
+        self._memory = aligned_bytes(64).view(np.int64)
         self._memory[:] = 0
         self.job = self._memory.ctypes.data
         self._bells: list[threading.Lock] | None = None
@@ -220,9 +244,14 @@ class Helpers:
                 threading.Thread(
                     target=self._serve, args=(bell,), name="gradtape", daemon=True
                 ).start()
+        self._memory[4] = _IDLE_SPINS
         for bell in self._bells:
             if bell.locked():
                 bell.release()
+
+    def rest(self) -> None:
+        """Send the helpers to sleep now, because BLAS is about to use the cores."""
+        self._memory[4] = 0
 
     def _serve(self, bell: threading.Lock) -> None:
         while bell.acquire():

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradtape.graph.graph import Graph, Node, Value, compact
-from gradtape.graph.native.contraction import PANEL_BYTES, contraction
+from gradtape.graph.native.contraction import contraction
 from gradtape.graph.native.fusion import Launch, Loop
 from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
 from gradtape.graph.native.layout import View
 from gradtape.graph.native.rewrites import window_strides
+from gradtape.graph.native.rows import RowsKernel
 from gradtape.ops.index import ARRAY
 from gradtape.ops.op import Shape
 
-# A loop ends at the first repeat of its first op after this many nodes. An unrolled Python loop
-# so falls into equal pieces, which share one kernel.
-_LONG, _LONGEST = 32, 96
 _VIEWS = {"Reshape", "Transpose", "BroadcastTo", "GetItem", "Place", "Windows"}
 _ASSEMBLIES = {"Concatenate", "Stack", "Scatter", "SetItem"}
 
@@ -34,7 +32,11 @@ class Outside(NamedTuple):
 def moves_data(node: Node) -> bool:
     """Whether the schedule itself can run this node: as a view, as copies or as a contraction."""
     name = node.op.name
-    if name not in _VIEWS and name not in _ASSEMBLIES and name != "Contract":
+    if (
+        name not in _VIEWS
+        and name not in _ASSEMBLIES
+        and name not in ("Contract", "TakeRows", "AddRows")
+    ):
         return False
     entries = [
         entry
@@ -56,7 +58,7 @@ class Schedule:
         self._views = dict(zip(graph.inputs, inputs, strict=True))
         self._open: dict[Shape, Loop] = {}
         self._homes: dict[Value, Loop] = {}
-        self._panels: dict[View, tuple[View, int]] = {}
+        self._copies: dict[View, View] = {}
         for node in graph.nodes:
             if (dtype := working_dtype(node)) is not None:
                 self._fuse(node, dtype)
@@ -66,8 +68,10 @@ class Schedule:
                 self._views[node.outputs[0]] = self._view(node)
             elif node.op.name in _ASSEMBLIES:
                 self._assemble(node)
-            else:
+            elif node.op.name == "Contract":
                 self._contract(node)
+            else:
+                self._move_rows(node)
         self.results = list(map(self._in_memory, graph.results))
         self.steps: list[Launch | Outside] = []
         for step in self._steps:
@@ -96,11 +100,7 @@ class Schedule:
     def _join(self, shape: Shape, inputs: Any, op: Any = None) -> tuple[Loop, list[int]]:
         """The open loop of a shape, and its instructions for these values."""
         loop = self._open.get(shape)
-        if (
-            loop
-            and (length := len(loop.registers)) >= _LONG
-            and (op is loop.first_op or length >= _LONGEST)
-        ):
+        if loop and loop.is_full(op):
             self._close(shape)
         for x in inputs:  # this may close the loop: a row's sum is not there until the row ends
             if x.constant is None and not (loop and x in loop.registers):
@@ -148,10 +148,12 @@ class Schedule:
         return view.broadcast(shape)
 
     def _copy(self, view: View) -> View:
-        loop, copy = Loop(view.shape), View.fresh(view.shape, view.dtype)
-        loop.store(loop.load(view), copy)
-        self._steps.append(loop)
-        return copy
+        """A contiguous copy, which is made only once."""
+        if view not in self._copies:
+            loop, self._copies[view] = Loop(view.shape), View.fresh(view.shape, view.dtype)
+            loop.store(loop.load(view), self._copies[view])
+            self._steps.append(loop)
+        return self._copies[view]
 
     def _assemble(self, node: Node) -> None:
         """Write each input to its place in the result, from within its own loop if that is open."""
@@ -160,9 +162,7 @@ class Schedule:
         before = (slice(None),) * node.attrs.get("axis", 0)
         if name == "Scatter":
             indices = node.attrs["indices"]
-            loop = Loop(result.shape)
-            loop.store(loop.constant(0, result.dtype), whole)
-            self._steps.append(loop)
+            self._fill_with_zeros(whole)
         elif name == "SetItem":
             indices = [(...,), node.attrs["index"]]
         elif name == "Stack":
@@ -172,37 +172,41 @@ class Schedule:
             indices = [
                 (*before, slice(start, stop)) for start, stop in zip([0, *ends], ends, strict=False)
             ]
-        for x, index in zip(node.inputs, indices, strict=True):
-            part = whole.indexed(index)
-            loop, (argument,) = self._join(part.shape, [x])
+        parts = dict(enumerate(map(whole.indexed, indices)))
+        if name in ("Concatenate", "Stack"):  # no two parts overlap, so their order is free
+            homes = []
+            for i, x in enumerate(node.inputs):
+                if (home := self._homes.get(x)) and x in home.registers:
+                    home.store(home.registers[x], parts.pop(i))
+                    homes.append(home)
+            for home in homes:
+                if self._open.get(home.shape) is home:
+                    self._close(home.shape)
+        for i, part in parts.items():
+            loop, (argument,) = self._join(part.shape, [node.inputs[i]])
             loop.store(argument, part, "Add" if name == "Scatter" else None)
             self._close(part.shape)
 
+    def _fill_with_zeros(self, view: View) -> None:
+        loop = Loop(view.shape)
+        loop.store(loop.constant(0, view.dtype), view)
+        self._steps.append(loop)
+
+    def _move_rows(self, node: Node) -> None:
+        data, indices = [
+            x if x.is_contiguous else self._copy(x) for x in map(self._in_memory, node.inputs)
+        ]
+        result = self._views[node.outputs[0]] = View.fresh(node.outputs[0].shape, data.dtype)
+        if adds := node.op.name == "AddRows":
+            self._fill_with_zeros(result)
+        table, chosen = (result, data) if adds else (data, result)
+        kernel = RowsKernel(data.dtype, table.shape[0], table.shape[1], indices.shape[0], adds)
+        self._steps.append(Launch(kernel, [table, indices, chosen]))
+
     def _contract(self, node: Node) -> None:
         a, b = map(self._in_memory, node.inputs)
-        if b not in self._panels:
-            self._panels[b] = self._by_panel(
-                b, reads=a.shape[-2] if node.attrs["summed"] == 1 else 1
-            )
-        b, panel_stride = self._panels[b]
         result = self._views[node.outputs[0]] = View.fresh(node.outputs[0].shape, a.dtype)
-        self._steps.append(contraction(a, b, result, panel_stride=panel_stride, **node.attrs))
-
-    def _by_panel(self, b: View, reads: int) -> tuple[View, int]:
-        """A right operand that a tile can stream, and the distance between its panels if apart."""
-        *depth, columns = b.shape
-        width, in_order = PANEL_BYTES // b.dtype.itemsize, b.strides[-1] == b.dtype.itemsize
-        # Rows that lie far apart fall on the same few sets of the cache.
-        spread = depth[-1] * b.strides[-2] > 2**15 and b.strides[-2] % 512 == 0 and reads >= 16
-        if columns % width or columns == width or (in_order and not spread):
-            return (b if in_order or columns == 1 else self._copy(b)), 0
-        split = b._replace(
-            shape=(*depth, columns // width, width),
-            strides=(*b.strides[:-1], width * b.strides[-1], b.strides[-1]),
-        )
-        rank = len(depth)
-        panels = self._copy(split.transposed((rank, *range(rank), rank + 1)))
-        return panels._replace(shape=b.shape, strides=panels.strides[1:]), panels.strides[0]
+        self._steps.append(contraction(a, b, result, self._copy, **node.attrs))
 
     def _outside(self, node: Node) -> None:
         inputs = list(map(self._in_memory, node.inputs))

@@ -1,5 +1,6 @@
 """`Workspace`: the memory of one run, and NumPy's way into it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,22 +15,22 @@ from gradtape.ops.buffers import aligned_bytes
 class Workspace:
     """An arena, and the table of addresses through which kernels find their operands."""
 
-    def __init__(
-        self,
-        arena_size: int,
-        arrays: int,
-        packs: list[tuple[View, Callable[[Any], Any]]],
-        results: list[View],
-    ) -> None:
+    def __init__(self, arena_size: int, forms: Any, arrays: int, rows: tuple[Any, ...]) -> None:
         self._arena = aligned_bytes(arena_size)
         self._slots = np.zeros(1 + arrays, np.int64)
         self._slots[0] = self._arena.ctypes.data
         self.slots = self._slots.ctypes.data
+        self._plan = np.array([forms.ctypes.data, self.slots, arrays, *rows], np.int64)
+        self.plan = self._plan.ctypes.data
         self._in_arena: dict[int, Any] = {}
-        self.packs = [(self.array(view, ()), pick) for view, pick in packs]
-        self.results = [
-            (view, None if view.buffer.slot else self.array(view, ())) for view in results
-        ]
+        self.packs: list[tuple[Any, Callable[[Any], Any]]] = []  # where scalar inputs go
+        self.takes: list[Any] = []  # how to get each result: by its slot, or from `taker`
+
+    def taker(self, view: View, as_number: bool) -> Callable[..., Any]:
+        """A function that copies a result out. A partial one needs the arrays in the slots."""
+        if view.buffer.slot:
+            return functools.partial(_taken, view, as_number)
+        return self.array(view, ()).item if as_number else self.array(view, ()).copy  # type: ignore[no-any-return]
 
     def array(self, view: View, arrays: tuple[Any, ...]) -> Any:
         """A view as an ndarray, given the arrays that are in the slots."""
@@ -37,15 +38,35 @@ class Workspace:
             if id(view) not in self._in_arena:
                 self._in_arena[id(view)] = _within(self._arena, view, view.buffer.offset)
             return self._in_arena[id(view)]
-        whole = arrays[view.buffer.slot - 1]
-        if (view.shape, view.strides, view.offset) == (whole.shape, whole.strides, 0):
-            return whole
-        if whole.flags.c_contiguous:
-            return _within(whole, view, 0)
-        extent = sum((n - 1) * stride for n, stride in zip(whole.shape, whole.strides, strict=True))
-        return _within(
-            as_strided(whole, (extent // whole.itemsize + 1,), (whole.itemsize,)), view, 0
-        )
+        return _in_slot(view, arrays)
+
+
+def _taken(view: View, as_number: bool, arrays: tuple[Any, ...]) -> Any:
+    return _in_slot(view, arrays).item() if as_number else _in_slot(view, arrays).copy()
+
+
+def _in_slot(view: View, arrays: tuple[Any, ...]) -> Any:
+    whole = arrays[view.buffer.slot - 1]
+    if (view.shape, view.strides, view.offset, view.dtype) == (
+        whole.shape,
+        whole.strides,
+        0,
+        whole.dtype,
+    ):
+        return whole
+    if whole.flags.c_contiguous:
+        return _within(whole, view, 0)
+    extent = sum((n - 1) * stride for n, stride in zip(whole.shape, whole.strides, strict=True))
+    return _within(as_strided(whole, (extent // whole.itemsize + 1,), (whole.itemsize,)), view, 0)
+
+
+def forms_table(views: list[View]) -> Any:
+    """What `bind` expects of each array: its dtype, its rank, and each length and stride."""
+    numbers = []
+    for view in views:
+        numbers += [id(view.dtype), len(view.shape)]
+        numbers += [n for axis in zip(view.shape, view.strides, strict=True) for n in axis]
+    return np.array(numbers, np.int64)
 
 
 def _within(memory: Any, view: View, offset: int) -> Any:
