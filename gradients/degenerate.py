@@ -34,7 +34,7 @@ def _steps(values: Array) -> Array:
 
 def _norm_nudge(op: ForwardOperation) -> tuple[Array, Array]:
     (length,) = op.outputs
-    return length, ((length == 0) & (op.attrs["order"] == 2)).astype(length.dtype)
+    return length, ((length == 0) & (op.attrs.get("order", 2) == 2)).astype(length.dtype)
 
 
 def _eigh_nudge(op: ForwardOperation) -> tuple[Array, Array]:
@@ -49,10 +49,16 @@ def _svd_nudge(op: ForwardOperation) -> tuple[Array, Array]:
 
 # For each op: the output to nudge, and the nudge, which is zero wherever the op is smooth.
 NUDGES: dict[str, Callable[[ForwardOperation], tuple[Array, Array]]] = {
-    "Norm": _norm_nudge,
+    **dict.fromkeys(["Absolute", "Fabs", "Hypot", "Norm"], _norm_nudge),
     "Eigh": _eigh_nudge,
     "SVD": _svd_nudge,
 }
+
+
+def origin_term(x: Array, length: Array, curvature: Array) -> Array:
+    """Near the origin, the gradient of f(length of x) is f''(0) * x."""
+    applies = (length == 0) & np.isfinite(curvature)
+    return select(applies, curvature, 0) * select(applies, x, 0)
 
 
 def _limit(change: Array, slope: Array, applies: Array) -> Array:

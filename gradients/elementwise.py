@@ -126,11 +126,6 @@ def imag_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     return (grad * 1j if op.inputs[0].dtype.kind == "c" else flat(grad),)
 
 
-@builtin_rule("Absolute", saves="inputs", discards=False)
-def absolute_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    return (grad * np.sign(op.inputs[0]),)
-
-
 @builtin_rule("Sign")
 def sign_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (x,), (direction,) = op.inputs, op.outputs

@@ -1,13 +1,14 @@
-"""The rule for the p-norm."""
+"""Rules for lengths: the p-norm, the absolute value and the hypotenuse."""
 
 import numpy as np
 
-from gradtape.gradients.degenerate import has_curvature
+from gradtape.gradients.degenerate import has_curvature, origin_term
 from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
 from gradtape.ops.elementwise import absolute, divide, multiply, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.slopes import direction
 
 
 @builtin_rule("Norm", discards=False)
@@ -22,8 +23,28 @@ def norm_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
         sizes = sizes if order > 2 else select(sizes == 0, 1, sizes)
         slopes = multiply(np.sign(slopes), sizes ** (order - 1))
     gradient = multiply(slopes, with_axes(op, grad))
-    if has_curvature(op):  # near the origin, the gradient of f(norm(x)) is f''(0) * x
-        curvature = with_axes(op, op.attrs["curvature"])
-        applies = (length == 0) & np.isfinite(curvature)
-        gradient = gradient + select(applies, curvature, 0) * select(applies, x, 0)
+    if has_curvature(op):
+        gradient = gradient + origin_term(x, length, with_axes(op, op.attrs["curvature"]))
     return (gradient,)
+
+
+def _with_origin_term(op: ForwardOperation, x: Array, gradient: Array) -> Array:
+    if not has_curvature(op):
+        return gradient
+    return gradient + origin_term(x, op.outputs[0], op.attrs["curvature"])
+
+
+@builtin_rule("Absolute", discards=False)
+@builtin_rule("Fabs", discards=False)
+def absolute_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    (x,) = op.inputs
+    return (_with_origin_term(op, x, grad * np.sign(x)),)
+
+
+@builtin_rule("Hypot", discards=False)
+def hypot_gradient(op: ForwardOperation, grad: Array) -> list[Array]:
+    x, y = op.inputs
+    return [
+        _with_origin_term(op, side, grad * direction(side, other)) if needed else None
+        for side, other, needed in zip((x, y), (y, x), op.needs, strict=True)
+    ]

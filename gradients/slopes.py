@@ -1,13 +1,22 @@
 """Rules for the ops that are slopes themselves: the second derivatives."""
 
+import numpy as np
+
 from gradtape.gradients.table import derivative
+from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
 from gradtape.ops.slopes import bessel_i, direction, power_term, sinc_derivative, turning
 
+
+def finite(x: Array) -> Array:
+    """`x`, to multiply a slope that has died away at infinity, where 0 * inf would be NaN."""
+    return select(np.isinf(x), 0, x)
+
+
 # A huge x meets a tiny slope first, so that no power of either leaves the range of floats.
 derivative("ArcsinSlope", lambda grad, x, out: grad * (x * out) * out * out)
-derivative("ArcsinhSlope", lambda grad, x, out: -grad * (x * out) * out * out)
-derivative("ArctanSlope", lambda grad, x, out: grad * -2 * (x * out) * out)
+derivative("ArcsinhSlope", lambda grad, x, out: -grad * (finite(x) * out) * out * out)
+derivative("ArctanSlope", lambda grad, x, out: grad * -2 * (finite(x) * out) * out)
 derivative("ArctanhSlope", lambda grad, x, out: grad * 2 * (x * out) * out)
 
 

@@ -9,11 +9,13 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
+from gradtape.gradients.slopes import finite
 from gradtape.gradients.table import derivative, flat
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
 from gradtape.ops.softmax import sigmoid
 from gradtape.ops.special import (
+    bell,
     erfcx_ratio,
     i1_slope,
     ive_derivative,
@@ -29,17 +31,19 @@ ROOT_TWO, ROOT_TWO_PI = math.sqrt(2), math.sqrt(2 * math.pi)
 
 # The error function and the normal distribution.
 
-derivative("special.erf", lambda grad, x: grad * ERF_PEAK * np.exp(-x * x))
-derivative("special.erfc", lambda grad, x: grad * -ERF_PEAK * np.exp(-x * x))
+derivative("special.erf", lambda grad, x: grad * ERF_PEAK * bell(x, rate=1))
+derivative("special.erfc", lambda grad, x: grad * -ERF_PEAK * bell(x, rate=1))
+derivative("Bell", lambda grad, x, out, *, rate: grad * (-2 * rate) * (finite(x) * out))
 derivative("special.erfi", lambda grad, x: grad * ERF_PEAK * np.exp(x * x))
 derivative("special.erfinv", lambda grad, out: grad / ERF_PEAK * np.exp(out * out))
 derivative("special.erfcinv", lambda grad, out: grad / -ERF_PEAK * np.exp(out * out))
 derivative("special.erfcx", lambda grad, x, out: grad * out * erfcx_ratio(x, order=1))
-derivative("special.ndtr", lambda grad, x: grad / ROOT_TWO_PI * np.exp(-0.5 * x * x))
+derivative("special.ndtr", lambda grad, x: grad / ROOT_TWO_PI * bell(x, rate=0.5))
 derivative("special.ndtri", lambda grad, out: grad * ROOT_TWO_PI * np.exp(0.5 * out * out))
 derivative("special.log_ndtr", lambda grad, x: grad * log_ndtr_slope(x))
 derivative(
-    "LogNdtrSlope", lambda grad, x, out: grad / ROOT_TWO * out * erfcx_ratio(-x / ROOT_TWO, order=1)
+    "LogNdtrSlope",
+    lambda grad, x, out: grad / ROOT_TWO * (out * erfcx_ratio(finite(x) / -ROOT_TWO, order=1)),
 )
 derivative(
     "ErfcxRatio",
@@ -109,7 +113,7 @@ def _double(x: Array) -> Array:
 def _gamma_density(a: Array, x: Array) -> Array:
     a, x = _double(a), _double(x)
     # At 0 the power stays outside the exponential, where it can be differentiated again.
-    inner, edge = select(x == 0, 1, x), select(x == 0, x, 1)
+    inner, edge = select((x == 0) | np.isinf(x), 1, x), select(x == 0, x, 1)
     return edge ** (a - 1) * np.exp((a - 1) * np.log(inner) - x - special.gammaln(a))
 
 

@@ -32,11 +32,6 @@ derivative(
     lambda grad, x, y: grad * slopes.turning(x, y),
     lambda grad, x, y: -grad * slopes.turning(y, x),
 )
-derivative(
-    "Hypot",
-    lambda grad, x, y: grad * slopes.direction(x, y),
-    lambda grad, x, y: grad * slopes.direction(y, x),
-)
 
 
 def _lead(x: Array, y: Array) -> Array:
@@ -71,7 +66,6 @@ derivative(
     discards=True,
 )
 
-derivative("Fabs", lambda grad, x: grad * np.sign(x))
 derivative("Fmod", lambda grad: grad, by_divisor)
 derivative("Fraction", lambda grad: grad)
 derivative("Ldexp", lambda grad, y: np.ldexp(grad, y), None)

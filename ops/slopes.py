@@ -67,6 +67,10 @@ def _power_term(factor: Array, x: Array, y: Array, logs: int) -> Array:
     x = np.asarray(x, np.result_type(factor, x, y, 1.0))
     with np.errstate(all="ignore"):
         term = factor * x**y
+        if np.isinf(term).any():  # a tiny factor may bring back a power that overflowed
+            term = np.where(
+                np.isinf(term) & (abs(x) > 0) & (abs(x) < 1), factor * x ** (y + 1) / x, term
+            )
         if logs:
             # At 0 a positive power beats any logarithm, and a negative one has no slope by y.
             at_zero = np.where(np.real(y) > 0, 1, np.where(y == 0, 0, np.nan)).astype(x.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, implements, ufunc_op
 from gradtape.ops.slopes import bessel_tail, polynomial
@@ -168,3 +169,5 @@ def _ive_derivative(v: Array, x: Array, order: int) -> Array:
 
 # The derivative by x, of the given order, of ive(v, x) = I(v, x) * exp(-|x|).
 ive_derivative = _slope_op("IveDerivative", _ive_derivative)
+
+bell = formula_op("Bell", lambda x, rate: np.exp(x * x * -rate), arity=1)

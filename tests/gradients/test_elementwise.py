@@ -44,6 +44,16 @@ ONE_INPUT = [
     (np.arccosh, 1e17, 1e-17, -1e-34),
     (lambda x: np.hypot(x, 1e-10), 1, 1, 1e-20),
     (lambda x: np.abs(x + 1e-10j), 1, 1, 1e-20),
+    (lambda x: np.abs(x * (1 + 2j)) ** 2, 0, 0, 10),
+    (lambda x: np.cos(np.fabs(x)), 0, 0, -1),
+    (lambda x: np.hypot(x, 2 * x) ** 2, 0, 0, 10),
+    (lambda x: np.hypot(x, 0) ** 2, 0, 0, 2),
+    (lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))), 0, 0.5, 0.25),
+    (np.abs, 0, 0, 0),
+    (np.arctan, INF, 0, 0),
+    (special.ndtr, -INF, 0, 0),
+    (special.log_ndtr, INF, 0, 0),
+    (lambda x: special.gammainc(2, x), INF, 0, 0),
     (np.sinc, 0, 0, -(PI**2) / 3),
     (np.sinc, 1e-12, -(PI**2) / 3e12, -(PI**2) / 3),
     (np.sinc, 1000, 1e-3, -2e-6),
@@ -173,6 +183,10 @@ def test_on_a_branch_cut_the_slope_belongs_to_the_value(f, x):
 
     difference = (part(np.array(x + 1e-6)) - part(np.array(x - 1e-6))) / 2e-6
     np.testing.assert_allclose(derivative(part, x, by=[0]), difference, atol=1e-8)
+
+
+def test_a_tiny_exponent_brings_back_a_power_that_overflows():
+    np.testing.assert_allclose(derivative(lambda x: x**x, 1e-300, by=[0, 0]), 1e300, rtol=1e-12)
 
 
 def test_a_large_broadcast_gradient_is_searched_for_nan_too():
