@@ -42,7 +42,7 @@ class _Step:
 
     def subject(self, needs: Sequence[bool]) -> Subject | None:
         """Return this op as a function of the inputs in `needs`, if it can be run again."""
-        if self.op.name == "CustomGradient":  # its kernel only hands on what its function gave
+        if self.op.name in ("CustomGradient", "Recompute"):  # these only hand on a result
             if not hasattr(self.attrs["rule"], "call"):
                 return None
             f, args, kwargs = self.attrs["rule"].call

@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from gradtape.ops.variable import Variable
 
 # How a value leaves the world of tensors: by `np.asarray` or `float`, which may be a slip;
-# by `.numpy()` or `.item()`, on purpose; as an `if` condition; or as text.
-Exit: TypeAlias = Literal["implicit", "explicit", "branch", "text"]
+# by `.numpy()` or `.item()`, on purpose; as an `if` condition; as text; or in the body of a
+# `custom_gradient`, whose rule stands in for the lost gradient.
+Exit: TypeAlias = Literal["implicit", "explicit", "branch", "text", "covered"]
 
 
 class Listener:
@@ -34,6 +35,10 @@ class Listener:
     def tracks(self, tensor: "Tensor") -> bool:
         """Whether this listener would lose something if the tensor became a plain array."""
         return False
+
+    def recall(self, variable: "Variable", snapshot: "Tensor") -> "Tensor":
+        """The value that a variable has for everyone, before any listener hears of the read."""
+        return snapshot
 
     def on_read(self, variable: "Variable", snapshot: "Tensor") -> "Tensor | None":
         """A variable's value is about to be used. Return a tensor to use that instead."""

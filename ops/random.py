@@ -5,11 +5,12 @@ function of its key, so keeping the key is enough to repeat the draw.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradtape.ops.batching import Call, all_batched, with_rank
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 
@@ -18,7 +19,7 @@ _scratch = threading.local()  # one generator for each thread: making one takes 
 
 
 def seed(value: Any = None) -> None:
-    """Restart the stream of random numbers, from anything that `np.random.default_rng` takes."""
+    """Restart the stream of random numbers, from an integer or, by default, unpredictably."""
     _keys.state = np.random.PCG64(value).state
 
 
@@ -52,29 +53,43 @@ new_key = primitive(
 
 
 def _draw_op(name: str, draw: Callable[..., Any]) -> Callable[..., Any]:
-    """Define the op that runs `draw(generator, size, **attrs)` once for each key."""
+    """Define the op that runs `draw(generator, *parameters, size, **attrs)` once for each key."""
 
-    def kernel(keys: Array, size: Shape, **attrs: Any) -> Array:
+    def kernel(keys: Array, *parameters: Array, size: Shape, **attrs: Any) -> Array:
         if not hasattr(_scratch, "generator"):
             _scratch.generator = np.random.default_rng(0)
-        draws = []
-        for key in keys.reshape(-1, 4).tolist() or [[0] * 4]:
-            _scratch.generator.bit_generator.state = _pcg_state(key)
-            draws.append(draw(_scratch.generator, size, **attrs))
+
+        def one(key: Array, *parameters: Array) -> Array:
+            _scratch.generator.bit_generator.state = _pcg_state(key.tolist())
+            return draw(_scratch.generator, *parameters, size=size, **attrs)
+
         if keys.ndim == 1:
-            return draws[0]
-        return np.array(draws)[: keys.size].reshape(keys.shape[:-1] + size)
+            return one(keys, *parameters)
+        draws = np.empty(keys.shape[:-1] + size, attrs.get("dtype", np.int64))
+        spread = [np.broadcast_to(x, draws.shape) if np.ndim(x) else x for x in parameters]
+        for i in np.ndindex(keys.shape[:-1]):
+            draws[i] = one(keys[i], *[x[i] if np.ndim(x) else x for x in spread])
+        return draws
 
     return primitive(
         name,
         kernel,
         differentiable=False,
-        batch=lambda call, inputs, _, **attrs: call(*inputs, **attrs),
-        shape=lambda keys, size, **_: keys[:-1] + size,
+        batch=_batch_draw,
+        shape=lambda keys, *_, size, **__: keys[:-1] + size,
     )
+
+
+def _batch_draw(
+    call: Call, inputs: Sequence[Array], is_batched: Sequence[bool], **attrs: Any
+) -> Any:
+    keys = all_batched(inputs, is_batched)[0]
+    rank = keys.ndim - 2 + len(attrs["size"])  # of one example's draws
+    parameters = zip(inputs[1:], is_batched[1:], strict=True)
+    return call(keys, *[with_rank(x, rank) if b else x for x, b in parameters], **attrs)
 
 
 standard_normal = _draw_op("RandomNormal", np.random.Generator.standard_normal)
 standard_uniform = _draw_op("RandomUniform", np.random.Generator.random)
-integers = _draw_op("RandomIntegers", lambda rng, size, **attrs: rng.integers(size=size, **attrs))
+integers = _draw_op("RandomIntegers", np.random.Generator.integers)
 permutation = _draw_op("RandomPermutation", lambda rng, size: rng.permutation(size[0]))

@@ -53,8 +53,11 @@ class Variable(Tensor):
         return self._snapshot.id
 
     def _read(self) -> Tensor:
-        snapshot = self._snapshot
-        for listener in current().listeners[::-1]:
+        snapshot, stack = self._snapshot, current()
+        if stack.quick < 0:  # there is more than tapes
+            for listener in stack.listeners:
+                snapshot = listener.recall(self, snapshot)
+        for listener in stack.listeners[::-1]:
             if (substitute := listener.on_read(self, snapshot)) is not None:
                 snapshot = substitute
         return snapshot

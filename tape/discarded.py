@@ -120,6 +120,7 @@ class Probe(Sweep):
         # By an op's first output id: what counts of each input, and for products of the output.
         self.counts: dict[int, list[Array]] = {}
         self.product_counts: dict[int, Array] = {}
+        self.recomputed_counts: dict[int, list[Array]] = {}  # of each output
 
     def add(self, tensor_id: int, gradient: Array) -> None:
         # A complex element counts as a whole. Were only one part marked, a rule that swaps the
@@ -154,6 +155,16 @@ class Probe(Sweep):
             if rule.discards and not rule.foreign:
                 chosen = run(op, rule, upstreams)
                 marks = [x if x is None else select(reached != 0, x, 0) for x in chosen]
+        elif op.op_name == "Recompute":
+            # Its rule is a whole backward pass, which does its own clearing once it knows how.
+            counts = self.recomputed_counts[op.output_ids[0]] = [
+                np.zeros(output.shape, bool) if x is None else x != 0
+                for x, output in zip(upstreams, op.outputs, strict=True)
+            ]
+            if self.thorough:
+                return run(op._replace(attrs={**op.attrs, "counts": counts}), rule, upstreams)
+            self.whole.update(op.input_ids)
+            return ()
         elif rule.foreign or not (self.thorough or rule.discards):
             # A user's rule may choke on NaN, or clean it away, so it is never probed.
             self.whole.update(op.input_ids)
@@ -200,6 +211,8 @@ class MaskedSweep(Sweep):
         self, op: ForwardOperation, rule: Rule, upstreams: list[Array]
     ) -> Sequence[Array]:
         run = super().contributions
+        if counts := self.found.recomputed_counts.get(op.output_ids[0]):
+            op = op._replace(attrs={**op.attrs, "counts": counts})
         gradients = list(run(op, rule, upstreams))
         for i, counts in enumerate(self.found.counts.get(op.output_ids[0], ())):
             if counts is None or gradients[i] is None or gradients[i].shape != counts.shape:

@@ -28,7 +28,9 @@ def run_foreign_rule(
             tensors = [None if each is None else as_tensor(each) for each in upstreams]
             return _checked(op, rule.backward(op, *tensors))  # type: ignore[misc]
     except Exception:
-        pass  # it calls SciPy, say. If the fault is the rule's own, it shows again below.
+        # It calls SciPy, say. If the fault is the rule's own, it shows again below.
+        if op.attrs.get("in_vmap"):  # a custom_gradient there has tried plain arrays already
+            raise
     return as_opaque_op(op, rule, upstreams)
 
 

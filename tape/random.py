@@ -4,7 +4,6 @@ Names and keywords are those of NumPy's `Generator`. Gradients flow to the param
 and `uniform`.
 """
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -31,13 +30,17 @@ __all__ = [
 ]
 
 
+def _shape(size: Any, *parameters: Array) -> Shape:
+    """The shape of a draw: `size`, or else that of its parameters together."""
+    shape: Shape = np.broadcast_shapes(*map(np.shape, parameters))
+    if size is not None and np.broadcast_shapes(shape, as_shape(size)) != as_shape(size):
+        raise ValueError(f"A draw got size={size} for parameters of shape {shape}. Enlarge it.")
+    return shape if size is None else as_shape(size)
+
+
 def _floats(draw: Any, size: Any, dtype: Any, *parameters: Array) -> Array:
     """Standard draws, in the shape and dtype that suit the parameters."""
-    shape: Shape = np.broadcast_shapes(*map(np.shape, parameters))
-    if size is not None:
-        if np.broadcast_shapes(shape, as_shape(size)) != as_shape(size):
-            raise ValueError(f"A draw got size={size} for parameters of shape {shape}. Enlarge it.")
-        shape = as_shape(size)
+    shape = _shape(size, *parameters)
     given = [x.dtype for x in parameters if hasattr(x, "dtype")]
     dtype = np.result_type(*given, 1.0) if dtype is None else np.dtype(dtype)
     if dtype.kind != "f":
@@ -75,21 +78,16 @@ def uniform(low: Array = 0.0, high: Array = 1.0, size: Any = None, dtype: Any = 
 
 
 def integers(
-    low: int,
-    high: int | None = None,
+    low: Array,
+    high: Array = None,
     size: Any = None,
     dtype: Any = np.int64,
     endpoint: bool = False,
 ) -> Array:
     """Integers from `low` up to `high`, or from 0 up to `low`."""
-    low, high = (0, low) if high is None else (low, high)
-    return draws.integers(
-        draws.new_key(batch=()),
-        size=() if size is None else as_shape(size),
-        low=operator.index(low),
-        high=operator.index(high) + endpoint,
-        dtype=np.dtype(dtype),
-    )
+    bounds = list(map(weak_operand, (0, low) if high is None else (low, high)))
+    shape, key = _shape(size, *bounds), draws.new_key(batch=())
+    return draws.integers(key, *bounds, size=shape, dtype=np.dtype(dtype), endpoint=bool(endpoint))
 
 
 def bernoulli(p: Array = 0.5, size: Any = None) -> Array:

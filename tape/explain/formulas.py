@@ -90,10 +90,8 @@ def rule_source(record: Record, rule: Rule) -> str:
 
 def _own_rule(record: Record) -> Any:
     """The `grad_fn` that a `custom_gradient` function returned, if this is its record."""
-    wrapper = record.attrs.get("rule")
-    if not inspect.isfunction(wrapper):
-        return None
-    return inspect.getclosurevars(wrapper).nonlocals.get("grad_fn", wrapper)
+    rule = record.attrs.get("rule")
+    return rule if inspect.isfunction(rule) else getattr(rule, "grad_fn", None)
 
 
 def _source(function: Any) -> str:

@@ -151,7 +151,7 @@ class HotTapes:
         key = names, wiring, tuple(map(len, inputs)), tuple(ends[0]), tuple(ends[1]), given
         values = [*chain.from_iterable(inputs), *chain.from_iterable(outputs)]
         values += [seed._value for seed in seeds]
-        if "CustomGradient" in names or None in ends[0]:
+        if "CustomGradient" in names or "Recompute" in names or None in ends[0]:
             return None, None, []  # its rule is a new function every time
 
         with self._lock:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradtape.ops import nest
+from gradtape.ops import buffers, nest
 from gradtape.ops.listeners import current
 from gradtape.ops.tensor import Tensor, is_trainable
 from gradtape.ops.values import array, as_tensor, matching
@@ -76,17 +76,28 @@ def split_aux(result: Any, has_aux: bool, call: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def like_arguments(result: Any, arguments: Any) -> Any:
-    """The result as plain NumPy, if no tensor came in and nobody is listening."""
+def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
+    """The result as plain NumPy, if no tensor came in and nobody is listening.
+
+    `fresh` is the part of it whose memory nobody else holds, so that it needs no copy.
+    """
     if current().active() or any(isinstance(x, Tensor) for x in nest.flatten(arguments)):
         return result
-    return nest.map_leaves(_plain, result)
+    spare = {id(x) for x in nest.flatten(fresh)}
+    handed_out: set[int] = set()  # two gradients may be views of one array
 
+    def plain(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        value = x._value
+        if value.nbytes >= buffers.LARGE and id(x) in spare and value.flags.writeable:
+            owner = value.base if type(value.base) is np.ndarray else value
+            if id(owner) not in handed_out and owner.nbytes == value.nbytes:
+                handed_out.add(id(owner))
+                return value
+        return np.array(value)[()] if x.ndim == 0 else np.array(value)
 
-def _plain(x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return x
-    return np.array(x._value)[()] if x.ndim == 0 else np.array(x._value)
+    return nest.map_leaves(plain, result)
 
 
 def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, Any]:

@@ -2,167 +2,32 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from gradtape.gradients.registry import registry
+from gradtape.gradients.registry import OPAQUE_RULE, registry
 from gradtape.ops import nest
-from gradtape.ops.dispatch import primitive
-from gradtape.ops.listeners import Exit, Listener, Stack, current, using
-from gradtape.ops.op import Array, Attrs, Op
+from gradtape.ops.dispatch import apply
+from gradtape.ops.listeners import Exit, Stack, current, using
+from gradtape.ops.op import Array, Op
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.tensor import Tensor, is_trainable, next_id
-from gradtape.ops.values import array, as_tensor, stop_gradient
-from gradtape.ops.variable import Variable
+from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, is_trainable, unwrap, wrap
+from gradtape.ops.values import as_tensor
 from gradtape.transforms.arguments import as_results
-from gradtape.transforms.replay import Observer
-from gradtape.transforms.vmap import Batcher
+from gradtape.transforms.body import Body, by_position, check_same, marker_op, name_of
+from gradtape.transforms.replay import Recall
+from gradtape.transforms.tangents import run_attached
+from gradtape.transforms.vmap import Batched
 
-Rule = Callable[[list[Tensor]], Sequence[Array]]  # from flat upstreams to flat gradients, or alike
-
-
-def _batch(call: Any, inputs: Sequence[Array], is_batched: Sequence[bool], **attrs: Any) -> Any:
-    """The rules were written for one example, so they run inside the same `vmap` again."""
-    batcher: Batcher = call.batcher
-    wholes = [x if b else batcher.whole(x) for x, b in zip(inputs, is_batched, strict=True)]
-
-    def batched(rule: Rule) -> Rule:
-        def run(values: list[Tensor]) -> list[Array]:
-            examples = list(map(batcher.example, values))
-            with using(current().plus(batcher)):
-                results = rule(examples)
-            return [x if x is None else batcher.whole(x) for x in results]
-
-        return run
-
-    rules = {name: batched(attrs[name]) for name in ("rule", "tangent_rule") if attrs[name]}
-    return call(*wholes, **{**attrs, **rules})
-
-
-# Its inputs are the function's arguments and then its results, which it passes on unchanged.
-_custom = primitive(
-    "CustomGradient",
-    lambda *inputs, count, **_: inputs[count:],
-    batch=_batch,
-    shape=lambda *shapes, count, **_: list(shapes[count:]),
-    foreign=True,
-)
+_custom = marker_op("CustomGradient")
+_GRAD_FN, _JVP_FN = 1, 2  # positions in what the user's function returns
 
 
 def _custom_gradient(op: ForwardOperation, *upstreams: Array) -> list[Array]:
-    if op.attrs["opaque"] and not current().plain:
-        raise TypeError("The rule uses values made in plain NumPy, so it runs as an opaque op.")
-    return [*op.attrs["rule"](list(map(as_tensor, upstreams))), *[None] * len(op.outputs)]
+    return [*run_attached(op, "rule", upstreams), *[None] * len(op.outputs)]
 
 
 registry.register("CustomGradient", _custom_gradient)
-
-
-class Body(Observer):
-    """Watches a function whose gradient is replaced, for what that gradient would miss."""
-
-    def __init__(self, name: str, stack: Stack) -> None:
-        super().__init__()
-        self.name, self.stack = name, stack
-        self.first_id = next_id()  # older tensors come from outside
-        self.allowed: set[int] = set()
-        self.left_tensors = False  # whether it computed anything in plain NumPy
-
-    def arguments(self, args: Any) -> Any:
-        """The arguments, with each array or variable as a new tensor."""
-        return nest.map_leaves(
-            lambda x: array(x) if isinstance(x, Tensor | np.ndarray | np.generic) else x, args
-        )
-
-    def check(self, x: Array) -> None:
-        """Refuse a tracked tensor that is no argument, since the rule has no slot for it."""
-        if type(x) is not Tensor or x.id > self.first_id or x.id in self.allowed:
-            return
-        if _is_differentiated(x, self.stack.listeners):
-            raise ValueError(
-                f"{self.name} uses a tracked tensor that is not one of its positional arguments, "
-                "so that tensor would get no gradient. Pass it by position, or wrap it in "
-                "gt.stop_gradient."
-            )
-
-    def trainable_variables(self) -> list[Variable]:
-        """The variables that were read and that a tape may watch."""
-        return [
-            variable
-            for variable, snapshot in self.snapshots.items()
-            if variable.trainable or _is_differentiated(snapshot, self.stack.listeners)
-        ]
-
-    def handle(
-        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
-    ) -> tuple[Tensor, ...]:
-        for x in inputs if op.differentiable else ():
-            self.check(x)
-        return super().handle(op, inputs, attrs, outer)
-
-    def on_read(self, variable: Variable, snapshot: Tensor) -> None:
-        self.allowed.add(snapshot.id)
-        super().on_read(variable, snapshot)
-
-    def on_exit(self, tensor: Tensor, call: str, how: Exit) -> Exit:
-        if how == "implicit":
-            self.check(tensor)
-        self.left_tensors |= how in ("implicit", "explicit") and is_trainable(tensor.dtype)
-        return "explicit" if how == "implicit" else how  # the rule stands in for the lost gradient
-
-
-def _is_differentiated(tensor: Tensor, listeners: Sequence[Listener]) -> bool:
-    for listener in reversed(listeners):
-        if isinstance(listener, Batcher) and listener.tracks(tensor):
-            tensor = listener.whole(tensor)
-        elif listener.active and listener.differentiates and listener.tracks(tensor):
-            return True
-    return False
-
-
-def with_rule(
-    body: Body,
-    inputs: Sequence[Tensor],
-    results: Any,
-    rule: Rule,
-    tangent_rule: Rule | None = None,
-    linear: bool = False,
-) -> Any:
-    """The results again, now with a gradient by the inputs that comes from the rule."""
-    leaves = nest.flatten(results)
-    for leaf in leaves:
-        body.check(leaf)
-    outputs = _custom(
-        *inputs,
-        *map(stop_gradient, leaves),
-        count=len(inputs),
-        rule=rule,
-        tangent_rule=tangent_rule,
-        linear=linear,
-        opaque=body.left_tensors and not linear,
-        function_name=body.name,
-    )
-    return nest.pack(results, outputs if len(leaves) > 1 else [outputs])
-
-
-def by_position(f: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
-    """A function that moves keyword arguments to their positions in `f`, where they have one."""
-    signature = functools.cache(lambda: inspect.signature(f))
-
-    def bind(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not kwargs:
-            return args, kwargs
-        bound = signature().bind(*args, **kwargs)
-        return bound.args, bound.kwargs
-
-    return bind
-
-
-def name_of(f: Any) -> str:
-    """What to call a function in an error."""
-    return str(getattr(f, "__name__", type(f).__name__))
 
 
 def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -171,57 +36,165 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     `grad_fn` gets one upstream for each leaf of the result, and returns a gradient or None for
     each leaf of the positional arguments. If `f` reads trainable variables, `grad_fn` takes
     `variables=` too, and returns `(argument_gradients, variable_gradients)`. For forward mode `f`
-    may return a third function, from the tangents of its float arguments to those of the result.
+    may return a third function, from the tangents of its float arguments, and then of those
+    variables, to the tangents of the result.
     """
-    bind, name = by_position(f), name_of(f)
+    bind = by_position(f)
 
     @functools.wraps(f, updated=())
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = bind(*args, **kwargs)
-        body = Body(name, current())
-        args = body.arguments(args)
-        slots = nest.flatten(args)
-        with using(current().plus(body)):
-            returned = f(*args, **kwargs)
-        if (
-            not isinstance(returned, tuple)
-            or len(returned) not in (2, 3)
-            or not callable(returned[1])
-        ):
-            raise TypeError(f"{name} is a custom_gradient, so it must return (result, grad_fn).")
-        results, grad_fn = as_results(returned[0]), returned[1]
-        variables = body.trainable_variables()
-        if variables and not _takes_variables(grad_fn):
-            raise TypeError(
-                f"{name} reads {len(variables)} trainable variables, which would get no gradient. "
-                "Give its grad_fn the keyword variables=, or pass them as arguments."
-            )
-        inputs = [x for x in slots if isinstance(x, Tensor)] + [
-            body.snapshots[v] for v in variables
-        ]
-
-        def rule(upstreams: list[Tensor]) -> list[Array]:
-            # A variable that grad_fn reads has the value that it had in the forward pass.
-            with using(current().plus(body.replay())):
-                if not variables:
-                    return _by_slot(grad_fn(*upstreams), slots, name)
-                by_argument, by_variable = grad_fn(*upstreams, variables=list(variables))
-            if len(by_variable) != len(variables):
-                raise ValueError(
-                    f"The grad_fn of {name} returned {len(by_variable)} gradients for "
-                    f"{len(variables)} variables. Return one for each, in the order given."
-                )
-            return [*_by_slot(by_argument, slots, name), *by_variable]
-
-        def tangent_rule(tangents: list[Tensor]) -> list[Array]:
-            floats = [t for t, x in zip(tangents, inputs, strict=False) if is_trainable(x.dtype)]
-            return nest.flatten(returned[2](*floats))
-
-        # The gradient checker repeats this call, to judge the rule apart from its surroundings.
-        rule.call = with_custom_gradient, args, kwargs  # type: ignore[attr-defined]
-        return with_rule(body, inputs, results, rule, tangent_rule if returned[2:] else None)
+        call = _Call(f)
+        return call.run(*bind(*args, **kwargs))
 
     return with_custom_gradient
+
+
+class _Call(Body):
+    """One call of a function with a custom gradient, and the rules that it returned."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        super().__init__(name_of(f), current())
+        self.f = f
+        self.left_tensors = False  # whether it computed anything in plain NumPy
+        self.loops = False  # whether it runs for one example of a `vmap` at a time
+
+    def on_exit(self, tensor: Tensor, call: str, how: Exit) -> Exit:
+        if super().on_exit(tensor, call, how) not in ("implicit", "explicit"):
+            return how
+        self.left_tensors |= is_trainable(tensor.dtype)
+        return "covered"
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        self.args, self.kwargs = args, kwargs
+        inputs = [x for x in nest.flatten(args) if isinstance(x, Tensor)]
+        self.in_vmap = any(type(x._value) is Batched for x in inputs)
+        try:
+            self.results = self._run_body(args)
+        except (TypeError, ValueError):
+            if not self.in_vmap:
+                raise
+            # It may need plain values. If the fault is its own, it shows again in the loop.
+            self.results, self.loops = self._for_each_example(self._run_body, args), True
+            if self.snapshots or self.keys:
+                raise
+        self.variables = self.trainable_variables()
+        if self.variables and not _takes_variables(self.grad_fn):
+            raise TypeError(
+                f"{self.name} reads {len(self.variables)} trainable variables, which would get no "
+                "gradient. Give its grad_fn the keyword variables=, or pass them as arguments."
+            )
+        self.inputs = inputs + [self.snapshots[variable] for variable in self.variables]
+        return self.with_rules(
+            _custom,
+            self.inputs,
+            self.results,
+            rule=self,
+            tangent_rule=self._tangents if self.returned[_JVP_FN:] else None,
+            in_vmap=self.in_vmap,
+            opaque=not self.in_vmap and self._rules_are_opaque(),
+        )
+
+    def _run_body(self, args: Any) -> Any:
+        with using(current().plus(self)):
+            self.returned = returned = self.f(*args, **self.kwargs)
+        rules = returned[1:] if isinstance(returned, tuple) else ()
+        if len(rules) not in (1, 2) or not all(map(callable, rules)):
+            raise TypeError(
+                f"{self.name} is a custom_gradient, but returned a {type(returned).__name__} that "
+                "is not (result, grad_fn). Return the result and a function for its gradient."
+            )
+        return as_results(returned[0])
+
+    def _rules_are_opaque(self) -> bool:
+        """Whether the rules may hold values made in plain NumPy, which pass for constants."""
+        slots = nest.flatten(self.args)
+        return self.left_tensors and not all(_sees_only(f, slots) for f in self.returned[1:])
+
+    @property
+    def call(self) -> tuple[Callable[..., Any], Any, Any]:
+        """The function and its arguments, so that the gradient checker can repeat the call."""
+        return custom_gradient(self.f), self.args, self.kwargs
+
+    @property
+    def grad_fn(self) -> Any:
+        """The user's rule."""
+        return self.returned[_GRAD_FN]
+
+    def __call__(self, upstreams: list[Tensor]) -> list[Array]:
+        if not self.variables:
+            return self._by_slot(self._rule(_GRAD_FN, upstreams))
+        returned = self._rule(_GRAD_FN, upstreams, variables=list(self.variables))
+        is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+        by_variable = nest.flatten(returned[1]) if is_pair else []
+        if len(by_variable) != len(self.variables):
+            raise ValueError(
+                f"The grad_fn of {self.name} returned {len(by_variable)} gradients for "
+                f"{len(self.variables)} variables. Return (argument_gradients, variable_gradients)."
+            )
+        return [*self._by_slot(returned[0]), *by_variable]
+
+    def _tangents(self, tangents: list[Tensor]) -> list[Array]:
+        floats = [t for t, x in zip(tangents, self.inputs, strict=False) if is_trainable(x.dtype)]
+        return nest.flatten(self._rule(_JVP_FN, floats))
+
+    def _rule(self, which: int, values: list[Tensor], **keywords: Any) -> Any:
+        if not (self.loops or (self.in_vmap and self._rules_are_opaque())):
+            try:
+                with using(current().plus(Recall(self)) if self.snapshots else current()):
+                    return self.returned[which](*values, **keywords)
+            except (TypeError, ValueError):
+                if not self.in_vmap:
+                    raise
+
+        def again(example: Any) -> Any:
+            # The rule's closure holds all examples at once, so each needs a new one.
+            args, results, values = example
+            with using(current().plus(Recall(self))):
+                returned = self.f(*args, **self.kwargs)
+                check_same(results, as_results(returned[0]), self.name)
+                return returned[which](*values, **keywords)
+
+        return self._for_each_example(again, (self.args, self.results, values))
+
+    def _for_each_example(self, function: Callable[[Any], Any], values: Any) -> Any:
+        """`function(values)` as one op with no derivative, which `vmap` runs in a loop."""
+        found: list[Any] = []
+
+        def kernel(*arrays: Array) -> tuple[Array, ...]:
+            each = map(wrap, arrays)
+            example = nest.map_leaves(lambda x: next(each) if type(x) is Tensor else x, values)
+            with using(Stack((), current().own)):
+                found[:] = [function(example)]
+                return tuple(unwrap(as_tensor(x)) for x in nest.flatten(found) if x is not None)
+
+        tensors = [x for x in nest.flatten(values) if type(x) is Tensor]
+        op = Op(self.name + OPAQUE_RULE, kernel, foreign=True, stateful=True)
+        outputs = iter(nest.flatten(apply(op, tensors, {})))
+        return nest.map_leaves(lambda x: x if x is None else next(outputs), found[0])
+
+    def _by_slot(self, returned: Any) -> list[Array]:
+        """The gradients of the tensors among the arguments. The other slots may be left out."""
+        if isinstance(returned, tuple | list) and len(returned) == len(self.args):
+            returned = [  # one None serves for a whole nest
+                [None] * len(nest.flatten(arg)) if gradient is None else gradient
+                for gradient, arg in zip(returned, self.args, strict=True)
+            ]
+        gradients, slots = nest.flatten(returned), nest.flatten(self.args)
+        wanted = [i for i, slot in enumerate(slots) if isinstance(slot, Tensor)]
+        if len(gradients) == len(wanted):
+            return gradients
+        if not max(wanted, default=-1) < len(gradients) <= len(slots):
+            raise ValueError(
+                f"The grad_fn of {self.name} returned {len(gradients)} gradients for {len(slots)} "
+                "arguments. Return one for each, with None for any that has no gradient."
+            )
+        for slot, gradient in zip(slots, gradients, strict=False):
+            if gradient is not None and not isinstance(slot, Tensor | int | float | complex):
+                raise ValueError(
+                    f"The grad_fn of {self.name} returned a gradient for a {type(slot).__name__} "
+                    "argument. Return None in its place."
+                )
+        return [gradients[i] for i in wanted]
 
 
 def _takes_variables(grad_fn: Callable[..., Any]) -> bool:
@@ -229,24 +202,24 @@ def _takes_variables(grad_fn: Callable[..., Any]) -> bool:
     return any(each.name == "variables" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _by_slot(returned: Any, slots: list[Any], name: str) -> list[Array]:
-    """The gradients of the tensors among the arguments. Entries for the rest may be left out."""
-    gradients = nest.flatten(returned)
-    is_tensor = [isinstance(slot, Tensor) for slot in slots]
-    if len(gradients) == sum(is_tensor):
-        return gradients
-    if len(gradients) != len(slots):
-        raise ValueError(
-            f"The grad_fn of {name} returned {len(gradients)} gradients for {len(slots)} "
-            "arguments. Return one for each, with None for any that has no gradient."
-        )
-    for slot, gradient in zip(slots, gradients, strict=True):
-        if gradient is not None and not isinstance(slot, Tensor | int | float | complex):
-            raise ValueError(
-                f"The grad_fn of {name} returned a gradient for a {type(slot).__name__} argument. "
-                "Return None in its place."
-            )
-    return [gradient for gradient, wanted in zip(gradients, is_tensor, strict=True) if wanted]
+def _sees_only(rule: Any, slots: list[Any]) -> bool:
+    """Whether a rule can reach no values but these arguments, through closure or globals."""
+    if not inspect.isfunction(rule) or rule.__defaults__ or rule.__kwdefaults__:
+        return False
+    arguments = {id(x) for x in slots if type(x) in (Tensor, *PYTHON_NUMBERS)}
+    try:
+        reached = [cell.cell_contents for cell in rule.__closure__ or ()]
+    except ValueError:  # a cell that is still empty
+        return False
+    reached += [rule.__globals__[n] for n in rule.__code__.co_names if n in rule.__globals__]
+    nested = any(map(inspect.iscode, rule.__code__.co_consts))  # with names of its own
+    return not nested and all(id(x) in arguments or _is_library(x) for x in reached)
+
+
+def _is_library(x: Any) -> bool:
+    """Whether this is a module, a function that closes over nothing, or a decorated one."""
+    x = inspect.unwrap(x) if callable(x) else x
+    return inspect.ismodule(x) or (inspect.isfunction(x) and not x.__closure__)
 
 
 def grad_pass_through(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -258,19 +231,23 @@ def grad_pass_through(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def passing_through(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = bind(*args, **kwargs)
         quiet = current().undifferentiated()
         body = Body(name, quiet)
-        args = body.arguments(args)
+        args, kwargs = bind(*args, **kwargs)
         inputs = [x for x in nest.flatten(args) if isinstance(x, Tensor)]
         with using(quiet):
             results = as_results(f(*args, **kwargs))
+        if not inputs:
+            return results
         shapes = [[x.shape for x in side] for side in (inputs, nest.flatten(results))]
         if shapes[0] != shapes[1]:
             raise ValueError(
                 f"grad_pass_through({name}) got arguments of the shapes {shapes[0]} and results of "
                 f"the shapes {shapes[1]}. They must be equal; otherwise use custom_gradient."
             )
-        return with_rule(body, inputs, results, list, lambda tangents: tangents[: len(inputs)])
+        count = len(inputs)
+        return body.with_rules(
+            _custom, inputs, results, rule=list, tangent_rule=lambda tangents: tangents[:count]
+        )
 
     return passing_through

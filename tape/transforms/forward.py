@@ -1,5 +1,7 @@
 """Forward mode: `ForwardAccumulator`, and `jvp` on top of it."""
 
+import contextvars
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,6 +11,7 @@ import numpy as np
 
 from gradtape.discarded import found_nan
 from gradtape.gradient_tape import Unconnected, tensor_leaves, trainable_leaves
+from gradtape.gradients.registry import registry
 from gradtape.ops import nest
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
@@ -24,9 +27,9 @@ from gradtape.transforms.arguments import (
     primals_and_tangents,
     split_aux,
 )
-from gradtape.transforms.replay import Observer
+from gradtape.transforms.replay import Observer, Replay
 from gradtape.transforms.reverse import vjp
-from gradtape.transforms.tangents import push_forward
+from gradtape.transforms.tangents import fitted, push_forward, short_cut_for
 
 
 class ForwardAccumulator(Listener):
@@ -38,9 +41,6 @@ class ForwardAccumulator(Listener):
     differentiates = True
 
     def __init__(self, primals: Any, tangents: Any) -> None:
-        # By tensor id: a tangent, or the error to raise if anyone asks for it.
-        self._tangents: dict[int, Tensor | LookupError] = {}
-        self._lifetimes: dict[int, Any] = {}
         leaves = trainable_leaves(primals, "ForwardAccumulator", "primals")
         given = nest.flatten_like(primals, tangents, "tangents")
         self._primals = {
@@ -49,18 +49,26 @@ class ForwardAccumulator(Listener):
         }
         if len(self._primals) != len(leaves):
             raise ValueError("ForwardAccumulator got the same primal twice. Add its tangents up.")
-        self._tangents.update({primal.id: tangent for primal, tangent in self._primals.items()})
+        # By tensor id: a tangent, or the error to raise if anyone asks for it.
+        self._tangents: dict[int, Array] = {x.id: t for x, t in self._primals.items()}
+        self._lifetimes: dict[int, _Lifetime] = {}
+        self._forget = functools.partial(_forget, weakref.ref(self))
 
     def __enter__(self) -> Self:
         if self.active:
             raise ValueError(
                 "This ForwardAccumulator is active already. Nest a second one instead."
             )
+        # With nobody outside, tangents are computed on plain arrays, straight from the fast paths.
+        self.passive = not current().listeners
         self.open()
+        with using(current().for_arrays()), np.errstate(all="ignore"):
+            self._on_arrays = contextvars.copy_context()  # far quicker to enter than those two
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+        del self._on_arrays
 
     def jvp(self, tensors: Any, unconnected_gradients: Unconnected = "none") -> Any:
         """The tangent of each tensor in a nest: None or zeros where no primal affects it."""
@@ -70,12 +78,12 @@ class ForwardAccumulator(Listener):
             )
         tangents = []
         for tensor in tensor_leaves(tensors, "jvp", "tensors"):
-            tangent = self._primals.get(tensor, self._tangents.get(tensor.id))
+            tangent: Array = self._primals.get(tensor, self._tangents.get(tensor.id))
             if isinstance(tangent, LookupError):
-                raise tangent
+                raise copy.copy(tangent)
             if tangent is None and unconnected_gradients == "zero":
-                tangent = wrap(zeros(tensor.shape, tensor.dtype))
-            tangents.append(tangent)
+                tangent = zeros(tensor.shape, tensor.dtype)
+            tangents.append(_wrapped(tangent))
         return nest.pack(tensors, tangents)
 
     def tracks(self, tensor: Tensor) -> bool:
@@ -88,37 +96,81 @@ class ForwardAccumulator(Listener):
         input_ids = tuple([x.id if isinstance(x, Tensor) else NO_ID for x in inputs])
         if not (self.active and op.differentiable) or self._tangents.keys().isdisjoint(input_ids):
             return outputs
+        if outer.active():  # they may keep what a rule reads, and the caller may write to it
+            inputs = [x.copy() if type(x) is np.ndarray else x for x in inputs]
+        values = tuple(map(unwrap, inputs))
         if not any([is_trainable(output.dtype) for output in outputs]):
             return outputs
-        listening = outer.active()
-        # Outer listeners may keep what a rule reads, so the caller's arrays are copied for them.
-        values = tuple(
-            [x.copy() if listening and type(x) is np.ndarray else unwrap(x) for x in inputs]
-        )
-        output_ids = tuple([output.id for output in outputs])
-        record = ForwardOperation(
-            op.name, values, tuple(map(unwrap, outputs)), attrs, input_ids, output_ids
-        )
-        given: list[Any] = list(map(self._tangents.get, input_ids))
-        try:
-            for tangent in given:
-                if isinstance(tangent, LookupError):
-                    raise tangent
-            with np.errstate(all="ignore"), using(outer if listening else outer.for_arrays()):
-                tangents = push_forward(record, given if listening else list(map(unwrap, given)))
-        except LookupError as error:
-            tangents = [error.with_traceback(None)] * len(outputs)  # it may never matter
-        for output, tangent in zip(outputs, tangents, strict=True):
-            if tangent is not None and is_trainable(output.dtype):
-                self._keep(
-                    output, tangent if isinstance(tangent, Tensor | LookupError) else wrap(tangent)
-                )
+        if outer.listeners or len(outputs) > 1:
+            self._push(op, input_ids, values, outputs, attrs, outer)
+        else:
+            self.record(op, input_ids, values, outputs[0], attrs)
         return outputs
 
-    def _keep(self, output: Tensor, tangent: Tensor | LookupError) -> None:
+    def record(
+        self,
+        op: Op,
+        input_ids: tuple[int, ...],
+        inputs: tuple[Array, ...],
+        output: Tensor,
+        attrs: Attrs | None,
+        small: bool = False,
+    ) -> None:
+        """Find the tangent of an op's one result, when nobody listens outside."""
+        given, tracked, usual = [], False, True
+        for tensor_id in input_ids:
+            tangent = self._tangents.get(tensor_id)
+            if tangent is not None:
+                tracked = True
+                if type(tangent) is Tensor:
+                    tangent = tangent._value
+                elif isinstance(tangent, LookupError):
+                    usual = False
+            given.append(tangent)
+        if not (tracked and op.differentiable and self.active):
+            return
+        value, tangent = output._value, None
+        if usual and (short_cut := short_cut_for(op, registry.table().get(op.name))):
+            tangent = self._on_arrays.copy().run(short_cut, (*inputs, value), given, attrs)
+        if tangent is None:
+            return self._push(op, input_ids, inputs, (output,), attrs, current().for_arrays())
+        if tangent.shape != value.shape or tangent.dtype is not value.dtype:
+            tangent = self._on_arrays.copy().run(fitted, tangent, value)
+        self._keep(output, tangent)
+
+    def _push(
+        self,
+        op: Op,
+        input_ids: tuple[int, ...],
+        inputs: tuple[Array, ...],
+        outputs: tuple[Tensor, ...],
+        attrs: Attrs | None,
+        outer: Stack,
+    ) -> None:
+        """Find the tangents of any op, in a way that the listeners outside can follow."""
+        values, ids = tuple(map(unwrap, outputs)), tuple([output.id for output in outputs])
+        record = ForwardOperation(op.name, inputs, values, attrs or {}, input_ids, ids)
+        given = list(map(self._tangents.get, input_ids))
+        listening = outer.active()
+        tangents = [error for error in given if isinstance(error, LookupError)][:1] * len(outputs)
+        if not tangents:
+            try:
+                with np.errstate(all="ignore"), using(outer if listening else outer.for_arrays()):
+                    tangents = push_forward(
+                        record, list(map(_wrapped if listening else unwrap, given))
+                    )
+            except LookupError as error:  # it may never matter
+                tangents = [LookupError(*error.args)] * len(outputs)
+        for output, tangent in zip(outputs, tangents, strict=True):
+            if tangent is not None and is_trainable(output.dtype):
+                self._keep(output, tangent)
+
+    def _keep(self, output: Tensor, tangent: Array) -> None:
         # Kept as long as the value, not the tensor: an inner tape may save the value for its rules.
-        forget = functools.partial(_forget, weakref.ref(self), output.id)
-        self._lifetimes[output.id] = weakref.ref(output._value, forget)
+        if isinstance(output._value, np.generic):  # which takes no weak reference
+            output._value = np.asarray(output._value)
+        lifetime = self._lifetimes[output.id] = _Lifetime(output._value, self._forget)
+        lifetime.tensor_id = output.id
         self._tangents[output.id] = tangent
 
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
@@ -142,10 +194,21 @@ class ForwardAccumulator(Listener):
             )
 
 
-def _forget(owner: "weakref.ref[ForwardAccumulator]", tensor_id: int, _: object) -> None:
+class _Lifetime(weakref.ref[Any]):
+    """A weak reference to the value of a tensor that has a tangent."""
+
+    __slots__ = ("tensor_id",)
+    tensor_id: int
+
+
+def _forget(owner: "weakref.ref[ForwardAccumulator]", lifetime: _Lifetime) -> None:
     if accumulator := owner():
-        accumulator._tangents.pop(tensor_id, None)
-        accumulator._lifetimes.pop(tensor_id, None)
+        accumulator._tangents.pop(lifetime.tensor_id, None)
+        accumulator._lifetimes.pop(lifetime.tensor_id, None)
+
+
+def _wrapped(tangent: Array) -> Array:
+    return tangent if tangent is None or type(tangent) is Tensor else wrap(tangent)
 
 
 def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> Any:
@@ -163,7 +226,7 @@ def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fals
     if found_nan([x for x in nest.flatten(tangent) if is_trainable(x.dtype)]):
         # It may be a zero in the direction meeting an infinite slope. Only a tape can tell.
         def again(*inputs: Any) -> Any:
-            with using(current().plus(observer.replay())):
+            with using(current().plus(Replay(observer))):
                 return split_aux(f(*inputs), has_aux, "jvp")[0]
 
         tangent = _by_tapes(again, inputs, directions, tangent)

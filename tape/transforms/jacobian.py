@@ -33,7 +33,7 @@ def jacobian(
         found = tape.jacobian(parts, sources, "zero")
         blocks = [nest.pack(primals, map(_joined, sources, *each)) for each in found]
         result = nest.pack(value, blocks)
-        return like_arguments((result, aux) if has_aux else result, (args, kwargs))
+        return like_arguments((result, aux) if has_aux else result, (args, kwargs), result)
 
     return jacobian_of
 

@@ -4,17 +4,29 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from gradtape.discarded import found_nan
 from gradtape.gradient_tape import GradientTape
+from gradtape.gradients.registry import builtin_rule
+from gradtape.gradients.table import conj
 from gradtape.ops import nest
 from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import current, using
 from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, is_trainable
 from gradtape.transforms.arguments import as_results
-from gradtape.transforms.custom import Body, by_position, name_of, with_rule
+from gradtape.transforms.body import Body, by_position, check_same, marker_op, name_of
+from gradtape.transforms.forward import ForwardAccumulator
+from gradtape.transforms.replay import Replay
+from gradtape.transforms.tangents import run_attached
+
+_recompute = marker_op("Recompute")
+
+
+@builtin_rule("Recompute", saves="none")
+def recompute_gradient(op: ForwardOperation, *upstreams: Array) -> list[Array]:
+    # Where the sweep has looked for discarded elements, it says which of the results count.
+    gradients = run_attached(op, "rule", [*upstreams, *op.attrs.get("counts", ())])
+    return [*gradients, *[None] * len(op.outputs)]
 
 
 def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,50 +39,47 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = bind(*args, **kwargs)
         stack = current()
         body = Body(name, stack)
-        args = body.arguments(args)
+        args, kwargs = bind(*args, **kwargs)
         with using(stack.undifferentiated().plus(body)):
             results = as_results(f(*args, **kwargs))
         for variable, snapshot in body.snapshots.items():  # the tapes did not see these reads
             for listener in stack.listeners:
-                listener.on_read(variable, snapshot)
+                if listener.differentiates:
+                    listener.on_read(variable, snapshot)
         tensors = [x for x in nest.flatten(args) if isinstance(x, Tensor) and is_trainable(x.dtype)]
         variables = body.trainable_variables()
+        sources = [*tensors, *variables]
 
-        def rule(upstreams: list[Tensor]) -> list[Array]:
+        def again() -> list[Tensor]:
+            with using(current().plus(Replay(body))):
+                repeated = as_results(f(*args, **kwargs))
+            check_same(results, repeated, name)
+            return nest.flatten(repeated)
+
+        def rule(values: list[Tensor]) -> list[Array]:
             with GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch([tensors, variables])
-                with using(current().plus(body.replay())):
-                    again = nest.flatten(as_results(f(*args, **kwargs)))
-            _check_same(nest.flatten(results), again, name)
-            floats = [i for i, result in enumerate(again) if is_trainable(result.dtype)]
-            targets, seeds = [again[i] for i in floats], [upstreams[i] for i in floats]
-            return tape.gradient(targets, [*tensors, *variables], seeds, "zero")  # type: ignore[no-any-return]
+                tape.watch(sources)
+                outputs = again()
+                upstreams, counts = values[: len(outputs)], values[len(outputs) :]
+                if counts:
+                    outputs = list(map(_counted, outputs, counts))
+                # Not as seeds: a zero in a seed discards, but these may come from arithmetic.
+                pairs = zip(outputs, upstreams, strict=True)
+                targets = [y * conj(upstream) for y, upstream in pairs if is_trainable(y.dtype)]
+            return tape.gradient(targets, sources, None, "zero")  # type: ignore[no-any-return]
+
+        def tangent_rule(tangents: list[Tensor]) -> list[Array]:
+            with ForwardAccumulator(sources, tangents[: len(sources)]) as accumulator:
+                outputs = again()
+            return accumulator.jvp(outputs)  # type: ignore[no-any-return]
 
         inputs = [*tensors, *[body.snapshots[variable] for variable in variables]]
-        return with_rule(body, inputs, results, rule, linear=True)
+        return body.with_rules(_recompute, inputs, results, rule=rule, tangent_rule=tangent_rule)
 
     return recomputed
 
 
-def _check_same(first: list[Tensor], second: list[Tensor], name: str) -> None:
-    differs = [x.shape for x in first] != [x.shape for x in second]
-    with using(current().undifferentiated()), np.errstate(all="ignore"):
-        if differs or found_nan(list(map(_nan_if_apart, first, second))):
-            raise RuntimeError(
-                f"recompute_grad ran {name} again and got another result, so its gradient would "
-                "be wrong. Draw with gt.random rather than np.random, and keep changing state in "
-                "variables or pass it as an argument."
-            )
-
-
-def _nan_if_apart(a: Array, b: Array) -> Array:
-    # BLAS may round differently when its operands lie elsewhere in memory.
-    if is_trainable(a.dtype):
-        allowed = 64 * np.finfo(a.dtype).eps * np.max(select(np.isfinite(a), abs(a), 0), initial=0)
-        apart = (abs(a - b) > allowed) | (np.isnan(a) != np.isnan(b))
-    else:
-        apart = a != b
-    return select(apart.any(), np.nan, 0.0)
+def _counted(output: Tensor, counts: Tensor) -> Array:
+    return select(counts, output, 0) if is_trainable(output.dtype) else output

@@ -12,6 +12,8 @@ from gradtape.ops.variable import Variable
 class Observer(Listener):
     """Keeps the first value of each variable that is read, and the key of each random draw."""
 
+    passive = True
+
     def __init__(self) -> None:
         self.snapshots: dict[Variable, Tensor] = {}  # in the order of the first reads
         self.keys: list[tuple[Tensor, ...]] = []
@@ -24,19 +26,38 @@ class Observer(Listener):
             self.keys.append(outputs)
         return outputs
 
+    def record(self, *_: object) -> None:
+        """No key is drawn on a fast path, so there is nothing to note."""
+
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         self.snapshots.setdefault(variable, snapshot)
 
-    def replay(self) -> "Replay":
-        """A listener under which the function sees the same world again, and changes nothing."""
-        return Replay(self.snapshots, self.keys)
+
+class Recall(Listener):
+    """Gives variables the values that an observer noted, until they are assigned again."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.snapshots = dict(observer.snapshots)
+
+    def handle(
+        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
+    ) -> tuple[Tensor, ...]:
+        return hand_to(outer, op, inputs, attrs)
+
+    def recall(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        return self.snapshots.get(variable, snapshot)
+
+    def on_assign(self, variable: Variable, snapshot: Tensor) -> bool:
+        self.snapshots.pop(variable, None)
+        return False
 
 
-class Replay(Listener):
-    """Hands out noted variable values and keys. Assignments stay within it."""
+class Replay(Recall):
+    """Under it a function sees the same world again, random keys too, and changes nothing."""
 
-    def __init__(self, snapshots: dict[Variable, Tensor], keys: list[tuple[Tensor, ...]]) -> None:
-        self._snapshots, self._keys = dict(snapshots), keys[::-1]
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._keys = observer.keys[::-1]
 
     def handle(
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
@@ -45,9 +66,6 @@ class Replay(Listener):
             return self._keys.pop()
         return hand_to(outer, op, inputs, attrs)
 
-    def on_read(self, variable: Variable, snapshot: Tensor) -> Tensor | None:
-        return self._snapshots.get(variable)
-
     def on_assign(self, variable: Variable, snapshot: Tensor) -> bool:
-        self._snapshots[variable] = snapshot
+        self.snapshots[variable] = snapshot
         return True

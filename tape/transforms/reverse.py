@@ -36,7 +36,9 @@ def value_and_grad(
             value, aux = split_aux(of_chosen(primals), has_aux, "grad")
             value = _real_scalar(value)
         gradient = tape.gradient(value, primals, unconnected_gradients="zero")
-        return like_arguments(((value, aux) if has_aux else value, gradient), (args, kwargs))
+        return like_arguments(
+            ((value, aux) if has_aux else value, gradient), (args, kwargs), gradient
+        )
 
     return with_gradient
 
@@ -104,4 +106,4 @@ def hvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
         gradient = grad(f, range(len(inputs)))(*inputs)
     # A Hessian is symmetric, so weighting the gradient by the direction gives the product.
     product = tape.gradient(gradient, inputs, directions, "zero")
-    return like_arguments(product if len(inputs) > 1 else product[0], (primals, tangents))
+    return like_arguments(product if len(inputs) > 1 else product[0], (primals, tangents), product)

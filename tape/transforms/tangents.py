@@ -3,19 +3,24 @@
 An op's kind says how its tangent follows from its kernel or from its gradient rule.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gradtape.foreign_rules import run_foreign_rule
 from gradtape.gradients.registry import Rule, positions_read, registry
-from gradtape.gradients.table import conj
-from gradtape.ops.dispatch import apply
+from gradtape.ops.dispatch import apply, run_kernel
+from gradtape.ops.elementwise import select
+from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current
-from gradtape.ops.op import OPS, Array, Op
+from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.reductions import summed
 from gradtape.ops.shapes import broadcast
-from gradtape.ops.tensor import Tensor, is_trainable, unwrap, wrap
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
 from gradtape.ops.values import as_tensor, cast, operand, zeros
 from gradtape.plan import Plan
 from gradtape.sweep import Sweep, as_tensors, conform
@@ -30,33 +35,68 @@ def push_forward(op: ForwardOperation, tangents: Sequence[Array]) -> list[Array]
     rule = registry.lookup(op.op_name)
     if rule.backward is None:
         return [None] * len(op.outputs)
-    op = ForwardOperation(*op[:-1], tuple([tangent is not None for tangent in tangents]))
+    op = op._replace(needs=tuple([tangent is not None for tangent in tangents]))
     record = op if current().plain else as_tensors(op)
     definition = OPS.get(op.op_name)
-    # A rule that overrides a built-in one need not agree with the kernel.
-    kind = definition.kind if definition and definition.foreign == rule.foreign else "other"
 
     results = None
-    if tangent_rule := op.attrs.get("tangent_rule"):  # from custom_gradient
-        results = tangent_rule(list(map(as_tensor, map(_or_zeros, tangents, record.inputs))))
-        results = list(map(unwrap, results)) if current().plain else results
-    elif rule.jvp:
-        results = rule.jvp(record, *map(_or_zeros, tangents, record.inputs))
-    elif definition and kind == "linear":
-        results = _linear(definition, record, rule, tangents)
-    elif definition and kind == "multilinear":
-        results = _multilinear(definition, record, tangents)
-    elif kind == "elementwise" and len(op.outputs) == 1:
-        results = _elementwise(record, rule, tangents)
+    if rule.jvp or op.attrs.get("tangent_rule"):
+        results = _explicit(record, rule, list(map(_or_zeros, tangents, record.inputs)))
+    elif definition and definition.foreign == rule.foreign:  # an override need not suit the kind
+        results = _by_kind(definition, record, rule, tangents)
     if results is None:
         results = _by_transposing_twice(op, rule, tangents)
+    return list(
+        map(fitted, results if isinstance(results, tuple | list) else [results], op.outputs)
+    )
 
-    results = results if isinstance(results, tuple | list) else [results]
-    if len(results) != len(op.outputs):
-        raise ValueError(
-            f"The jvp of {op.op_name} returned {len(results)} values for {len(op.outputs)} outputs."
-        )
-    return list(map(_fitted, results, op.outputs))
+
+@functools.lru_cache(1024)
+def short_cut_for(op: Op, rule: Any) -> Callable[..., Array] | None:
+    """A quick way to a built-in op's tangent on plain arrays, for the kinds that have one.
+
+    It takes the inputs followed by the output, the tangents and the attrs. It may give None.
+    """
+    if rule is None or rule.foreign or rule.jvp or rule.backward is None:
+        return None
+    if hasattr(rule.backward, "formulas"):
+        return functools.partial(_by_table, _row(rule))
+
+    def kernel(inputs: Sequence[Array], attrs: Attrs | None) -> Array:
+        return run_kernel(op, inputs, attrs or {})
+
+    if _kind_of(op) == "linear":
+        return lambda _, tangents, attrs: kernel(tangents, attrs) if len(tangents) == 1 else None
+    if op.kind == "multilinear":
+        return lambda values, tangents, attrs: _product_rule(kernel, values[:-1], tangents, attrs)
+    return None
+
+
+def _kind_of(op: Op) -> str:
+    return "linear" if op.name == "Sum" else op.kind
+
+
+def _by_kind(definition: Op, op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:
+    kind = _kind_of(definition)
+    if kind == "linear":
+        return _linear(definition, op, rule, tangents)
+    if len(op.outputs) > 1:
+        return None
+    if kind == "multilinear":
+        return _product_rule(functools.partial(apply, definition), op.inputs, tangents, op.attrs)
+    if hasattr(rule.backward, "formulas") and not rule.foreign:
+        return _by_table(_row(rule), op.inputs + op.outputs, tangents, op.attrs)
+    if any(_dtype(x).kind == "c" for x in op.inputs + op.outputs):
+        return None  # it may not be holomorphic
+    if kind == "elementwise":
+        return _elementwise(op, rule, tangents)
+    if kind == "reduction" and not rule.foreign:
+        return _reduction(op, rule, *tangents)
+    return None
+
+
+def _dtype(x: Array) -> np.dtype[np.generic]:
+    return x.dtype if hasattr(x, "dtype") else np.dtype(type(x))
 
 
 def _or_zeros(tangent: Array, x: Array) -> Array:
@@ -65,7 +105,8 @@ def _or_zeros(tangent: Array, x: Array) -> Array:
     return zeros(x.shape, x.dtype) if hasattr(x, "dtype") else type(x)(0)
 
 
-def _fitted(tangent: Array, output: Array) -> Array:
+def fitted(tangent: Array, output: Array) -> Array:
+    """A tangent in the shape and dtype of its value, or None if that can have none."""
     if tangent is None or not is_trainable(output.dtype):
         return None
     tangent = operand(tangent)
@@ -77,108 +118,183 @@ def _fitted(tangent: Array, output: Array) -> Array:
 def _linear(definition: Op, op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:
     """A linear op is its own derivative. Integer inputs that its rule reads are indices."""
     read = positions_read(rule, op.needs)
-    inputs = [
-        x if i in read and not is_trainable(_dtype(x)) else _or_zeros(tangent, x)
-        for i, (x, tangent) in enumerate(zip(op.inputs, tangents, strict=True))
-    ]
-    return apply(definition, inputs, op.attrs)
+    indices = [i in read and not is_trainable(_dtype(x)) for i, x in enumerate(op.inputs)]
+
+    def run(tangents: Sequence[Array]) -> Sequence[Array]:
+        parts = zip(op.inputs, tangents, indices, strict=True)
+        inputs = [x if is_index else _or_zeros(tangent, x) for x, tangent, is_index in parts]
+        results = apply(definition, inputs, op.attrs)
+        return results if isinstance(results, tuple) else (results,)
+
+    if not (rule.foreign and any(indices)):
+        return run(tangents)
+    # A user's op may have been handed an integer as data, which must not reach the tangent.
+    pairs = zip(run(tangents), run([None] * len(tangents)), strict=True)
+    return [x - offset if is_trainable(x.dtype) else None for x, offset in pairs]
 
 
-def _dtype(x: Array) -> np.dtype[np.generic]:
-    return x.dtype if hasattr(x, "dtype") else np.dtype(type(x))
+def _product_rule(
+    product: Callable[..., Array], inputs: Sequence[Array], tangents: Sequence[Array], attrs: Any
+) -> Array:
+    """The tangent of a multilinear op: the op with one input swapped for its tangent, summed."""
+    total = None
+    for i, tangent in enumerate(tangents):
+        if tangent is not None:
+            term = product((*inputs[:i], tangent, *inputs[i + 1 :]), attrs)
+            total = term if total is None else total + term
+    return total
 
 
-def _multilinear(definition: Op, op: ForwardOperation, tangents: Sequence[Array]) -> Array:
-    """The product rule."""
-    terms = [
-        apply(definition, (*op.inputs[:i], tangent, *op.inputs[i + 1 :]), op.attrs)
-        for i, tangent in enumerate(tangents)
-        if tangent is not None
-    ]
-    return sum(terms[1:], terms[0]) if len(op.outputs) == 1 else None
+def _by_table(row: Any, values: Sequence[Array], tangents: Sequence[Array], attrs: Any) -> Array:
+    """The tangent from a row of the table of derivatives, given the inputs and then the output.
+
+    Each formula scales what it is handed by a slope, which serves in both directions.
+    """
+    dtype, total = values[-1].dtype, None
+    for tangent, (formula, positions) in zip(tangents, row, strict=False):
+        if tangent is None:
+            continue
+        if formula is None:
+            return None  # the gradient rule explains
+        if tangent.dtype is not dtype and tangent.dtype != dtype:
+            tangent = cast(tangent, dtype)
+        if attrs and formula.__code__.co_kwonlyargcount:
+            formula = functools.partial(formula, **attrs)
+        term = formula(tangent, *map(values.__getitem__, positions))
+        total = term if total is None else total + term
+    return total
+
+
+@functools.lru_cache(1024)
+def _row(rule: Any) -> list[tuple[Any, list[int]]]:
+    return [(formula, rule.saves[i]) for i, formula in enumerate(rule.backward.formulas)]
 
 
 def _elementwise(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:
     """The Jacobian is diagonal, and so its own transpose: the gradient rule serves as it is."""
     (output,) = op.outputs
-    is_complex = any(_dtype(x).kind == "c" for x in (output, *op.inputs))
-    if is_complex and not hasattr(rule.backward, "formulas"):
-        return None  # it may not be holomorphic
-    total = None
+    if rule.foreign:
+        try:  # this way notices a rule that is not linear in its upstream
+            return _by_transposing_twice(_on_arrays(op), rule, tangents)
+        except _Opaque:
+            pass
+    terms = []
     for i, tangent in enumerate(tangents):
-        if tangent is None:
-            continue
-        only_this = ForwardOperation(*op[:-1], tuple([j == i for j in range(len(tangents))]))
-        upstream = conj(_fitted(tangent, output))
-        if rule.foreign:
-            term = run_foreign_rule(only_this, rule, [upstream], not current().plain)[i]
-        else:
-            term = rule.backward(only_this, upstream)[i]  # type: ignore[misc]
-        if term is None or term.shape != output.shape:
-            return None  # the rule summed over a broadcast axis by itself
-        total = conj(term) if total is None else total + conj(term)
-    return total
+        if tangent is not None:
+            only_this = op._replace(needs=tuple([j == i for j in range(len(tangents))]))
+            terms.append(_contributions(only_this, rule, [fitted(tangent, output)])[i])
+    if any(term is None or term.shape != output.shape for term in terms):
+        return None  # the rule summed over a broadcast axis by itself
+    return sum(terms[1:], terms[0])
+
+
+def _reduction(op: ForwardOperation, rule: Rule, tangent: Array) -> Array:
+    """Each element reaches one result, so an upstream of ones gives every slope."""
+    (output,) = op.outputs
+    (slopes,) = _contributions(op, rule, [np.ones(output.shape, output.dtype)])
+    terms = select(slopes != 0, slopes * tangent, 0) if rule.discards else slopes * tangent
+    return summed(terms, axis=op.attrs["axis"], keepdims=op.attrs["keepdims"])
+
+
+def _contributions(op: ForwardOperation, rule: Rule, upstreams: list[Array]) -> Sequence[Array]:
+    return Sweep(Plan([], [], [], registry)).contributions(op, rule, upstreams)
+
+
+def _on_arrays(op: ForwardOperation) -> ForwardOperation:
+    return op._replace(inputs=tuple(map(unwrap, op.inputs)), outputs=tuple(map(unwrap, op.outputs)))
+
+
+def _explicit(op: ForwardOperation, rule: Rule, tangents: list[Array]) -> Array:
+    """Run a forward rule that somebody wrote. A user's gets the guards of a gradient rule."""
+
+    def jvp(op: ForwardOperation, *tangents: Array) -> Array:
+        return rule.jvp(op, *tangents) if rule.jvp else run_attached(op, "tangent_rule", tangents)
+
+    if not rule.foreign:
+        return jvp(op, *tangents)
+    # A forward rule has the form of a gradient rule for the op with its two sides exchanged.
+    arrays = [x for x in op.inputs if hasattr(x, "dtype")]
+    numbers = [None if hasattr(x, "dtype") else x for x in op.inputs]
+    bare = op._replace(inputs=(), outputs=())
+
+    def backward(mirror: ForwardOperation, *tangents: Array) -> Array:
+        each = iter(mirror.outputs)
+        inputs = tuple([next(each) if number is None else number for number in numbers])
+        return jvp(bare._replace(inputs=inputs, outputs=mirror.inputs), *tangents)
+
+    name = f"forward mode for {op.attrs.get('function_name', op.op_name)}"
+    needs = tuple([is_trainable(output.dtype) for output in op.outputs])
+    attrs = {**op.attrs, "function_name": name}
+    ids = op.output_ids, (NO_ID,) * len(arrays)
+    mirror = ForwardOperation(name, op.outputs, tuple(arrays), attrs, *ids, needs)
+    return run_foreign_rule(mirror, replace(rule, backward=backward), tangents, not current().plain)
+
+
+def run_attached(op: ForwardOperation, name: str, values: Sequence[Array]) -> list[Array]:
+    """Run a rule that came with one call of a function. Such rules always get tensors."""
+    if not current().plain and op.attrs.get("opaque"):
+        raise TypeError("The rule uses values made in plain NumPy, so it runs as an opaque op.")
+    tensors = [x if type(x) is Tensor else wrap(np.asarray(x)) for x in values]
+    results = op.attrs[name](tensors)
+    return list(map(unwrap, results) if current().plain else results)
 
 
 def _by_transposing_twice(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:
     """Any gradient rule is linear in its upstream, so its own gradient there is the tangent."""
     was_plain = current().plain
     upstreams = [wrap(zeros(output.shape, output.dtype)) for output in op.outputs]
+    targets, seeds = [], []
     tape = Tape()
     tape.open()
     try:
         for upstream in upstreams:
             tape.watch(upstream)
-        gradients = Sweep(Plan([], [], [], registry)).contributions(as_tensors(op), rule, upstreams)
-        pairs = [
-            (as_tensor(conform(gradient, x)), tangent if type(tangent) is Tensor else wrap(tangent))
-            for gradient, x, tangent in zip(gradients, op.inputs, tangents, strict=True)
-            if gradient is not None and tangent is not None
-        ]
+        gradients = _contributions(as_tensors(op), rule, upstreams)
+        for gradient, x, tangent in zip(gradients, op.inputs, tangents, strict=True):
+            if gradient is not None and tangent is not None:
+                gradient = scatter([gradient], x.shape) if type(gradient) is Piece else gradient
+                targets.append(as_tensor(conform(gradient, x)))
+                seeds.append(tangent if type(tangent) is Tensor else wrap(tangent))
     finally:
         tape.close()
-    if rule.foreign and not op.attrs.get("linear"):
-        _check_linear(tape, op)
-    found = tape.compute_gradient([g for g, _ in pairs], upstreams, [t for _, t in pairs])
-    tape.clear()
+    try:
+        if rule.foreign:
+            _check_linear(tape, op)
+        found = tape.compute_gradient(targets, upstreams, seeds)
+    finally:
+        tape.clear()
     return list(map(unwrap, found)) if was_plain else found
 
 
+class _Opaque(LookupError):
+    """A rule runs only on plain arrays, so it cannot be transposed."""
+
+
 # The elementwise ops and reductions that are linear.
-_LINEAR = {
-    "Add",
-    "Cast",
-    "Conjugate",
-    "Identity",
-    "Imag",
-    "Negative",
-    "Real",
-    "Subtract",
-    "Sum",
-    "Where",
-}
+_LINEAR = {"Add", "Subtract", "Negative", "Sum", "Where", "ZerosLike"}
+_LINEAR |= {"Identity", "Cast", "Conjugate", "Real", "Imag"}
 
 
 def _check_linear(tape: Tape, op: ForwardOperation) -> None:
     """Refuse a user's rule that clips its upstream, say, or that runs only on plain arrays."""
     faults = [cut for cuts in tape.cuts.values() for cut in cuts]
-    for name, *_, input_ids, _, _ in tape.producers.values():
-        tracked = [each in tape.producers for each in input_ids]
-        scales = (name == "Multiply" and not all(tracked)) or (name, tracked) == (
-            "Divide",
-            [True, False],
-        )
-        if name not in OPS and input_ids:
-            faults.append("code that needs plain arrays")
-        elif (
-            name in OPS
-            and OPS[name].kind in ("elementwise", "reduction")
-            and not (scales or name in _LINEAR)
-        ):
+    is_opaque = False
+    for step in tape.producers.values():
+        name, tracked = step.op_name, [each in tape.producers for each in step.input_ids]
+        if name not in OPS:
+            is_opaque |= bool(tracked)
+        elif name == "Multiply" or OPS[name].kind == "multilinear":
+            faults += [name] * (sum(tracked) > 1)
+        elif name == "Divide":
+            faults += [name] * tracked[1]
+        elif OPS[name].kind in ("elementwise", "reduction") and name not in _LINEAR:
             faults.append(name)
-    if faults:
-        raise LookupError(
-            f"Forward mode cannot be derived from the gradient rule of "
-            f"{op.attrs.get('function_name', op.op_name)}, which passes its upstream through "
-            f"{faults[0]}. Use reverse mode, or give the rule a jvp."
+    if is_opaque or faults:
+        reason = (
+            "runs only on plain arrays" if is_opaque else f"applies {faults[0]} to its upstream"
+        )
+        raise (_Opaque if is_opaque else LookupError)(
+            "Forward mode cannot be derived from the gradient rule of "
+            f"{op.attrs.get('function_name', op.op_name)}, which {reason}. Use reverse mode, or "
+            "give the rule a jvp."
         )

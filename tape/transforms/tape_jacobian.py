@@ -7,13 +7,14 @@ import numpy as np
 
 from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward, found_nan
+from gradtape.ops import buffers
 from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import current, using
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.shapes import concatenate, moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import as_tensor, cast, zeros
-from gradtape.plan import Plan
+from gradtape.plan import Plan, seeds_for
 from gradtape.tape import Tape
 from gradtape.transforms.tangents import push_forward
 from gradtape.transforms.vmap import Batcher
@@ -34,8 +35,8 @@ def jacobians(
     if is_real and columns < rows:
         try:
             by_source = [_by_columns(plan, targets, source, i) for i, source in enumerate(sources)]
-        except LookupError:
-            pass  # a user's rule that works only in reverse
+        except (LookupError, TypeError, AttributeError):
+            pass  # a user's rule works only in reverse, or its jvp reads what the tape dropped
         else:
             # Only the backward sweep can tell whether a NaN comes from a discarded element.
             if not found_nan([x for blocks in by_source for x in blocks if x is not None]):
@@ -49,6 +50,8 @@ def _by_rows(plan: Plan, target: Tensor, sources: Sequence[Tensor]) -> list[Bloc
     def sweep(seed: Tensor) -> Sequence[Array]:
         return backward(with_curvatures(plan, [seed], Tape), [seed])
 
+    if target.ndim == 0:  # a plain gradient
+        return list(sweep(*seeds_for([target], None)))
     return _over_basis(plan, target, sources, sweep)
 
 
@@ -94,6 +97,8 @@ def _over_basis(
         seed = batcher.example(wrap(basis))
         with using(current().plus(batcher)):
             found = sweep(seed)
+        if not listening and start <= step:
+            buffers.end_round()  # from now on the chunks reuse each other's memory
         for store, parts, x in zip(stores, chunks, found, strict=True):
             if x is None:
                 continue
@@ -138,28 +143,32 @@ def batch_jacobian(tape: Tape, target: Tensor, source: Tensor) -> Block:
 
 
 def _check_rows_independent(plan: Plan, target: Tensor, source: Tensor) -> None:
-    """Scaling each row of a seed must scale the same row of the gradient, and no other.
-
-    The scales are powers of two, which round nothing, and far apart, which shows weak coupling.
-    """
+    """Scaling each row of a seed must scale the same row of the gradient, and no other."""
     if len(target) < 2 or not target.size or not source.size:
         return
     dtypes = {x.dtype for x in (target, source, *_outputs(plan)) if is_trainable(x.dtype)}
     limits = min(map(np.finfo, dtypes), key=lambda info: info.bits)
     rng, span = np.random.default_rng(0), min(limits.maxexp // 6, 100)
-    scales = 2.0 ** np.resize(rng.permutation(np.arange(-span, span + 1)), len(target))
     seed = rng.uniform(1, 2, target.shape) * rng.choice([-1, 1], target.shape)
-    quiet = current().undifferentiated()
-    with using(quiet), np.errstate(all="ignore"):
-        (plain,) = backward(plan, [as_tensor(seed.astype(target.dtype))])
-        (scaled,) = backward(plan, [as_tensor((seed.T * scales).T.astype(target.dtype))])
-        if plain is None or scaled is None:
+
+    def gradient(scales: Array) -> Array:
+        (rows,) = backward(plan, [as_tensor((seed.T * scales).T.astype(target.dtype))])
+        return rows if rows is None else rows.reshape(len(target), -1) / scales[:, None]
+
+    def differs(scales: Array, allowed: Array) -> bool:
+        return found_nan([select(abs(gradient(scales) - plain) > allowed, np.nan, 0.0)])
+
+    with using(current().undifferentiated()), np.errstate(all="ignore"):
+        if (plain := gradient(np.ones(len(target)))) is None:
             return
-        plain, scaled = plain.reshape(len(target), -1), scaled.reshape(len(target), -1)
-        allowed = (
-            limits.eps**0.5 * abs(plain).max(1, keepdims=True) + float(limits.tiny) * 2.0**span
-        )
-        coupled = found_nan([select(abs(scaled / scales[:, None] - plain) > allowed, np.nan, 0.0)])
+        sizes = select(np.isfinite(plain), abs(plain), 0).max(1, keepdims=True)
+        # Powers of two round nothing, and far apart they show the faintest link between rows.
+        powers = [rng.permutation(2 * span + 1) - span for _ in range(0, len(target), 2 * span)]
+        far_apart = 2.0 ** np.concatenate(powers)[: len(target)]
+        linked = differs(far_apart, limits.eps**0.5 * sizes + float(limits.tiny) * 2.0**span)
+        # That may be mere rounding, as in a softmax that subtracts the whole batch's maximum.
+        rounding = min(64 * float(limits.eps), 0.01) * sizes.max()
+        coupled = linked and differs(rng.permutation(np.linspace(1, 4, len(target))), rounding)
     if coupled:
         raise ValueError(
             "batch_jacobian got a target whose rows depend on other rows of the source, as they "

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gradtape.ops import nest
-from gradtape.ops.batching import along_axis, broadcasting, whole_batch
+from gradtape.ops import buffers, nest
+from gradtape.ops.batching import along_axis, whole_batch
 from gradtape.ops.dispatch import apply, hand_to
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
-from gradtape.ops.op import Array, Attrs, Op
+from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.shapes import broadcast, moveaxis, stack
 from gradtape.ops.tensor import Tensor, wrap
@@ -79,30 +79,36 @@ class Batcher(Listener):
     def handle(
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
     ) -> tuple[Tensor, ...]:
-        is_batched = list(map(self.tracks, inputs))
+        wholes, is_batched = [], []
+        for x in inputs:
+            value = x._value if type(x) is Tensor else None
+            mine = type(value) is Batched and value.batcher is self
+            wholes.append(value.whole if mine else x)  # type: ignore[union-attr]
+            is_batched.append(mine)
         if True not in is_batched and (inputs or not op.stateful):
             return hand_to(outer, op, inputs, attrs)
-        wholes = [x._value.whole if b else x for x, b in zip(inputs, is_batched, strict=True)]
+
+        if op.kind == "elementwise" and not op.batch:  # most ops, so it takes the short way
+            results = hand_to(outer, op, _aligned(inputs, wholes, outer), attrs)
+        else:
+            with using(outer):
+                results = self.run(op, wholes, is_batched, attrs)
+            results = results if isinstance(results, tuple) else (results,)
+            if op.batch is whole_batch:
+                return results
+        return tuple(map(self.example, results))
+
+    def run(self, op: Op, inputs: list[Array], is_batched: list[bool], attrs: Attrs) -> Any:
+        """Run an op on the whole batch: by its own rule, by that of its kind, or in a loop."""
 
         def call(*inputs: Array, **attrs: Any) -> Any:
             return apply(op, inputs, attrs)
 
-        with using(outer):
-            results = self.run(op, call, wholes, is_batched, attrs)
-            results = results if isinstance(results, tuple) else (results,)
-            return results if op.batch is whole_batch else tuple(map(self.example, results))
-
-    def run(
-        self, op: Op, call: Any, inputs: list[Array], is_batched: list[bool], attrs: Attrs
-    ) -> Any:
-        """Run an op on the whole batch: by its own rule, by that of its kind, or in a loop."""
         if op.batch and not inputs:
             return op.batch(call, self.size, **attrs)
         if op.batch:
-            call.batcher = self
+            call.batcher = self  # type: ignore[attr-defined]
             return op.batch(call, inputs, is_batched, **attrs)
-        if op.kind == "elementwise":
-            return _elementwise(call, inputs, is_batched, **attrs)
         if op.kind == "reduction" and "axis" in attrs and len(inputs) == 1:
             axes = as_axes(attrs["axis"], inputs[0].ndim - 1)
             axis = axes[0] if isinstance(attrs["axis"], int) else axes
@@ -144,7 +150,15 @@ class Batcher(Listener):
             )
 
 
-_elementwise = broadcasting()
+def _aligned(examples: Sequence[Array], wholes: list[Array], outer: Stack) -> list[Array]:
+    """The inputs of an elementwise op, with new axes that keep the batch axis in front."""
+    ranks = [getattr(x, "ndim", 0) for x in examples]
+    rank = max(ranks)
+    for i, whole in enumerate(wholes):
+        if ranks[i] < rank and whole is not examples[i]:
+            shape = whole.shape[:1] + (1,) * (rank - ranks[i]) + whole.shape[1:]
+            (wholes[i],) = hand_to(outer, OPS["Reshape"], (whole,), {"shape": shape})
+    return wholes
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -181,7 +195,10 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         outputs = map(
             functools.partial(_output, batcher), nest.flatten(result, is_number_list), axes
         )
-        return like_arguments(nest.pack(result, outputs, is_number_list), (args, kwargs))
+        result = nest.pack(result, outputs, is_number_list)
+        if not current().listeners:
+            buffers.end_round()  # no plain backward pass inside could tell that a step is over
+        return like_arguments(result, (args, kwargs), fresh=None if None in axes else result)
 
     return mapped
 
@@ -211,4 +228,10 @@ def _output(batcher: Batcher, leaf: Any, axis: int | None) -> Any:
         raise ValueError("vmap got None in out_axes for a result that varies. Give it an axis.")
     if axis is None or leaf is None:
         return leaf
-    return moveaxis(batcher.whole(leaf), 0, axis) if axis else batcher.whole(leaf)
+    whole = batcher.whole(leaf)
+    if not isinstance(axis, int | np.integer) or not -whole.ndim <= axis < whole.ndim:
+        raise ValueError(
+            f"vmap got {axis!r} in out_axes for a result of shape {whole.shape[1:]}. Choose an "
+            f"axis from {-whole.ndim} to {whole.ndim - 1}."
+        )
+    return moveaxis(whole, 0, axis) if axis else whole

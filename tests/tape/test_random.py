@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+from scipy import special, stats
+from support import assert_close
+
+import gradtape as gt
+
+pytestmark = pytest.mark.filterwarnings("error")
+N = 4000
+LOGITS = np.array([0.0, 1.0, -np.inf, 2.0])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    gt.random.seed(0)
+
+
+def at_once(draw):
+    return draw(N).numpy()
+
+
+def mapped(draw):
+    return gt.vmap(lambda _: draw(None))(np.zeros(N))
+
+
+def one_by_one(draw):
+    return np.array([draw(None).item() for _ in range(N // 4)])
+
+
+SAMPLERS = pytest.mark.parametrize("sampled", [at_once, mapped, one_by_one])
+
+
+@SAMPLERS
+@pytest.mark.parametrize(
+    "draw, law",
+    [
+        (lambda size: gt.random.normal(2, 3, size), stats.norm(2, 3)),
+        (lambda size: gt.random.standard_normal(size, np.float32), stats.norm()),
+        (lambda size: gt.random.uniform(-1, 3, size), stats.uniform(-1, 4)),
+        (gt.random.random, stats.uniform()),
+    ],
+)
+def test_continuous_draws_follow_their_law_independently(sampled, draw, law):
+    values = sampled(draw)
+    assert stats.kstest(values, law.cdf).pvalue > 1e-3
+    assert stats.pearsonr(values[1:], values[:-1]).pvalue > 1e-3
+
+
+@SAMPLERS
+@pytest.mark.parametrize(
+    "draw, chances",
+    [
+        (lambda size: gt.random.integers(3, size=size), [1 / 3] * 3),
+        (lambda size: gt.random.integers(1, 2, size, endpoint=True), [0, 0.5, 0.5]),
+        (lambda size: gt.random.bernoulli(0.2, size), [0.8, 0.2]),
+        (lambda size: gt.random.categorical(LOGITS, size), special.softmax(LOGITS)),
+    ],
+)
+def test_discrete_draws_follow_their_law(sampled, draw, chances):
+    counts, chances = np.bincount(sampled(draw)), np.array(chances)
+    assert not counts[chances == 0].any()
+    assert stats.chisquare(counts[chances > 0], chances[chances > 0] * counts.sum()).pvalue > 1e-3
+
+
+def test_every_permutation_is_equally_likely():
+    _, counts = np.unique(mapped(lambda _: gt.random.permutation(3)), axis=0, return_counts=True)
+    assert len(counts) == 6
+    assert stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_a_permutation_moves_whole_slices_and_their_gradients():
+    x = np.arange(12.0).reshape(2, 6)
+    shuffled, pullback = gt.vjp(lambda x: gt.random.permutation(x, axis=-1), x)
+    assert (shuffled[1] == shuffled[0] + 6).all() and (shuffled != x).any()
+    assert_close(pullback(shuffled), (x,))
+
+
+def test_a_seed_or_a_state_repeats_the_stream():
+    first, state, second = gt.random.normal(), gt.random.get_state(), gt.random.normal()
+    gt.random.set_state(state.tolist())
+    assert gt.random.normal() == second != first
+    gt.random.seed(0)
+    assert gt.random.normal() == first
+    gt.random.seed(1)
+    assert gt.random.normal() != first
+
+
+def test_shapes_and_dtypes_follow_the_parameters():
+    for draw, shape, dtype in [
+        (gt.random.normal(np.zeros((2, 1), np.float32), [1.0]), (2, 1), np.float64),
+        (gt.random.normal(np.zeros(3, np.float32), 2.0, (2, 3)), (2, 3), np.float32),
+        (gt.random.uniform(np.arange(3), 5, dtype=np.float16), (3,), np.float16),
+        (gt.random.integers([1, 2], [[5], [6]], dtype=np.uint8), (2, 2), np.uint8),
+        (gt.random.bernoulli([0.1, 0.9]), (2,), bool),
+        (gt.random.categorical(np.zeros((5, 2)), axis=0), (2,), np.intp),
+        (gt.random.normal(size=(0, 2)), (0, 2), np.float64),
+    ]:
+        assert (type(draw), draw.shape, draw.dtype) == (gt.Tensor, shape, dtype)
+
+
+def test_gradients_flow_to_the_parameters():
+    value, (by_loc, by_scale) = gt.value_and_grad(gt.random.normal, (0, 1))(1.0, 2.0)
+    assert_close([by_loc, by_scale], [1, (value - 1) / 2])
+    value, (by_low, by_high) = gt.value_and_grad(gt.random.uniform, (0, 1))(1.0, 3.0)
+    assert_close([by_low, by_high], [(3 - value) / 2, (value - 1) / 2])
+
+
+def test_nested_maps_draw_for_each_example_within_its_own_bounds():
+    def draws(low):
+        return gt.vmap(lambda step: gt.random.integers(low + step, low + step + 5, 30))(steps)
+
+    lows, steps = np.array([0, 100, 200]), np.array([0, 10])
+    found = gt.vmap(draws)(lows) - (lows[:, None] + steps)[..., None]
+    assert set(found.ravel()) == set(range(5))
+    assert len(np.unique(found.reshape(6, 30), axis=0)) == 6
+
+
+def test_all_rows_of_a_jacobian_share_one_draw():
+    def f(x):
+        y = x * gt.random.normal(size=3)
+        return y, y
+
+    jacobian, y = gt.jacobian(f, has_aux=True)(np.ones(3))
+    assert_close(jacobian, np.diag(y))
+
+
+@pytest.mark.parametrize(
+    "call, error, message",
+    [
+        (lambda: gt.random.normal(np.zeros((2, 3)), size=3), ValueError, "size=3"),
+        (lambda: gt.random.normal(dtype=int), TypeError, "Use a float"),
+        (lambda: gt.random.integers(3, 3), ValueError, "low >= high"),
+        (lambda: gt.random.set_state([1, 2]), ValueError, "get_state"),
+    ],
+)
+def test_bad_calls(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
