@@ -8,9 +8,11 @@ import numpy as np
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.listeners import OPEN, Stack, current
 from gradtape.ops.op import Array, Attrs, Op, define
-from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS, Tensor, as_numeric, next_id, unwrap, wrap
+from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS, Tensor, as_numeric, next_id, wrap
 
-SMALL = 512  # bytes; an array this small is cheaper to keep than to describe
+# Machine code for the ops that a training loop repeats. Each gives None for a form that it lacks.
+HOT_KERNELS: dict[Op, Callable[[Sequence[Any], Attrs], Any]] = {}
+_SEQUENCES = (list, tuple)
 _SCALARS = frozenset({bool, int, float, np.float32, np.float64, np.int64})
 
 
@@ -36,9 +38,11 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     operands = []
     has_tensor = has_array = False
     for x in inputs:
-        if isinstance(x, Tensor):
+        if type(x) is Tensor:
+            has_tensor = True
+        elif isinstance(x, Tensor):
             x, has_tensor = x._read(), True
-        elif isinstance(x, list | tuple):
+        elif isinstance(x, _SEQUENCES):
             x = from_sequence(x, op.name)
             has_array, has_tensor = True, has_tensor or isinstance(x, Tensor)
         elif type(x) not in PYTHON_NUMBERS:
@@ -63,13 +67,17 @@ def hand_to(stack: Stack, op: Op, inputs: Sequence[Array], attrs: Attrs) -> tupl
     if stack.listeners:
         return stack.listeners[-1].handle(op, inputs, attrs, stack.outer)  # type: ignore[no-any-return]
 
-    results = run_kernel(op, [unwrap(x) for x in inputs], attrs)
+    values, outside = [], []
+    for x in inputs:
+        if type(x) is np.ndarray:
+            outside.append(x)
+        values.append(x._value if isinstance(x, Tensor) else x)
+    results = run_kernel(op, values, attrs)
     outputs = []
     for result in results if isinstance(results, tuple) else (results,):
         result = np.asarray(result)
-        for x in inputs:
-            # The caller may write to its own array later, and tensors never change.
-            if type(x) is np.ndarray and np.may_share_memory(x, result):
+        for x in outside:  # the caller may write to its own array later, and tensors never change
+            if (result is x or result.base is not None) and np.may_share_memory(x, result):
                 result = result.copy()
         outputs.append(wrap(result))
     return tuple(outputs)
@@ -77,11 +85,13 @@ def hand_to(stack: Stack, op: Op, inputs: Sequence[Array], attrs: Attrs) -> tupl
 
 def run_kernel(op: Op, values: Sequence[Any], attrs: Attrs) -> Any:
     """Run whichever of an op's kernels suits the size of the values."""
+    if op in HOT_KERNELS and (result := HOT_KERNELS[op](values, attrs)) is not None:
+        return result
     if op.large_kernel:
         for value in values:
             if type(value) is np.ndarray and value.nbytes >= LARGE:
                 return op.large_kernel(*values, **attrs)
-    return op.kernel(*values, **attrs)
+    return op.kernel(*values, **attrs) if attrs else op.kernel(*values)
 
 
 def from_sequence(items: Sequence[Any], call: str) -> Array:
@@ -104,8 +114,15 @@ def holds_tensor(x: Any) -> bool:
 _new = object.__new__
 
 
+def _light_up_to(op: Op) -> int:
+    """The bytes below which an op's plain kernel is the best, whatever else there is."""
+    if op.kind == "linear" or op.name in ("Identity", "StopGradient", "Assign"):
+        return LARGE
+    return 4096 if op.kind in ("elementwise", "multilinear") else 0
+
+
 def _unary(op: Op) -> Callable[..., Any]:
-    kernel, large_kernel = op.kernel, op.large_kernel or op.kernel
+    kernel, light = op.kernel, _light_up_to(op)
 
     def call(x: Any, /, **attrs: Any) -> Any:
         stack = current()
@@ -117,20 +134,23 @@ def _unary(op: Op) -> Callable[..., Any]:
             x = x._read()
         a = x._value
         nbytes = a.nbytes
-        run = kernel if nbytes < LARGE else large_kernel
+        if nbytes >= light:
+            value = run_kernel(op, (a,), attrs)
+        else:
+            value = kernel(a, **attrs) if attrs else kernel(a)
         out = _new(Tensor)
         out._tapes = ()
-        out._value = run(a, **attrs) if attrs else run(a)
+        out._value = value
         out.id = next_id()
         for tape in stack.listeners:
-            tape.record(op, (x.id,), (a,), out, attrs, nbytes < SMALL)
+            tape.record(op, (x.id,), (a,), out, attrs, nbytes)
         return out
 
     return call
 
 
 def _binary(op: Op) -> Callable[..., Any]:
-    kernel, large_kernel = op.kernel, op.large_kernel or op.kernel
+    kernel, light = op.kernel, _light_up_to(op)
 
     def call(x: Any, y: Any, /) -> Any:
         stack = current()
@@ -141,25 +161,26 @@ def _binary(op: Op) -> Callable[..., Any]:
             nbytes = a.nbytes
         elif type(x) in _SCALARS and isinstance(y, Tensor):
             a, x_id, nbytes = x, NO_ID, 0
+        elif isinstance(x, Tensor) and not x.weak:
+            return call(x._read(), y)
         else:
-            return call(x._read(), y) if _is_variable(x) else apply(op, (x, y), {})
-        if type(y) is Tensor:
-            b, y_id = y._value, y.id
-            nbytes += b.nbytes
-        elif type(y) in _SCALARS:
+            return apply(op, (x, y), {})
+        if type(y) is not Tensor and type(y) in _SCALARS:
             b, y_id = y, NO_ID
         else:
-            return call(x, y._read()) if _is_variable(y) else apply(op, (x, y), {})
+            if type(y) is not Tensor:
+                if not isinstance(y, Tensor) or y.weak:
+                    return apply(op, (x, y), {})
+                y = y._read()
+            b, y_id = y._value, y.id
+            nbytes += b.nbytes
+        value = kernel(a, b) if nbytes < light else run_kernel(op, (a, b), {})
         out = _new(Tensor)
         out._tapes = ()
-        out._value = kernel(a, b) if nbytes < LARGE else large_kernel(a, b)
+        out._value = value
         out.id = next_id()
         for tape in stack.listeners:
-            tape.record(op, (x_id, y_id), (a, b), out, None, nbytes < SMALL)
+            tape.record(op, (x_id, y_id), (a, b), out, None, nbytes)
         return out
 
     return call
-
-
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, Tensor) and type(x)._read is not Tensor._read

@@ -23,6 +23,8 @@ class Slot(enum.Enum):
 
 
 ARRAY = Slot.ARRAY
+_BASIC_BOUNDS = frozenset({int, type(None)})
+_BASIC = _BASIC_BOUNDS | {slice, type(...)}
 # Integers, slices, None, `...`, True, False and ARRAY. Masks have become integer arrays.
 Template: TypeAlias = tuple[Any, ...]
 
@@ -38,7 +40,9 @@ def nonzero(a: Array) -> tuple[Array, ...]:
 
 def parse(index: Any, shape: Shape) -> tuple[Template, list[Array]]:
     """Split an index into its template and its integer arrays."""
-    entries = [_clean(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    entries = list(map(_clean, index if isinstance(index, tuple) else (index,)))
+    if _BASIC.issuperset(map(type, entries)):
+        return tuple(entries), []
     template: list[Any] = []
     arrays: list[Array] = []
     for position, entry in enumerate(entries):
@@ -58,6 +62,8 @@ def _clean(entry: Any) -> Any:
         return entry
     if type(entry) is slice:
         bounds = entry.start, entry.stop, entry.step
+        if _BASIC_BOUNDS.issuperset(map(type, bounds)):
+            return entry
         return slice(*[None if bound is None else operator.index(bound) for bound in bounds])
     if isinstance(entry, np.integer):
         return int(entry)

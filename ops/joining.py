@@ -102,7 +102,7 @@ def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Arr
     """Cut at the given positions, or into a number of nearly equal parts."""
     ary = operand(ary)
     axis = normalize_axis_index(axis, ary.ndim)
-    if np.ndim(indices_or_sections):
+    if type(indices_or_sections) is not int and np.ndim(indices_or_sections):
         cuts = list(indices_or_sections)
     elif (sections := int(indices_or_sections)) > 0:
         length, longer = divmod(ary.shape[axis], sections)
@@ -116,7 +116,7 @@ def array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Arr
 def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     """Cut at the given positions, or into a number of equal parts."""
     parts = array_split(ary, indices_or_sections, axis)
-    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
+    if parts[0].shape != parts[-1].shape and not np.ndim(indices_or_sections):
         raise ValueError(
             f"split got an axis of length {np.shape(ary)[axis]}, which has no equal division into "
             f"{len(parts)} parts. Use np.array_split."

@@ -3,7 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, repeat
 from typing import Any
+
+from gradtape.ops.tensor import Tensor
 
 IsLeaf = Callable[[Any], bool] | None
 
@@ -12,7 +15,7 @@ def _children(nest: Any, is_leaf: IsLeaf) -> Iterable[tuple[Any, Any]] | None:
     """A container's (key, child) pairs, or None for a leaf."""
     if is_leaf and is_leaf(nest):
         return None
-    if isinstance(nest, list | tuple):
+    if isinstance(nest, (list, tuple)):
         return enumerate(nest)
     if isinstance(nest, dict):
         # Sorted, so that dicts which are equal also flatten alike.
@@ -23,8 +26,19 @@ def _children(nest: Any, is_leaf: IsLeaf) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
+def is_flat(nest: Any, is_leaf: IsLeaf = None) -> bool:
+    """Whether this is the commonest nest, a plain list or tuple of tensors, which needs no walk."""
+    if type(nest) is not list and type(nest) is not tuple:
+        return False
+    return all(map(isinstance, nest, repeat(Tensor))) and not (is_leaf and is_leaf(nest))
+
+
 def flatten(nest: Any, is_leaf: IsLeaf = None) -> list[Any]:
     """The leaves, from left to right. Dicts go by sorted key."""
+    if type(nest) is Tensor:
+        return [nest]
+    if is_flat(nest, is_leaf):
+        return list(nest)
     children = _children(nest, is_leaf)
     if children is None:
         return [nest]
@@ -36,6 +50,8 @@ def flatten(nest: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 def pack(nest: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
     """A nest like this one with other leaves: the inverse of `flatten`."""
+    if is_flat(nest, is_leaf):
+        return type(nest)(islice(leaves, len(nest)))
     return _pack(nest, iter(leaves), is_leaf)
 
 
@@ -43,7 +59,7 @@ def _pack(nest: Any, leaves: Iterator[Any], is_leaf: IsLeaf) -> Any:
     children = _children(nest, is_leaf)
     if children is None:
         return next(leaves)
-    if isinstance(nest, list | tuple):
+    if isinstance(nest, (list, tuple)):
         items = [_pack(child, leaves, is_leaf) for child in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
     packed = copy.copy(nest)

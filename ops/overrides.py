@@ -48,7 +48,7 @@ def implements(*numpy_functions: Any) -> Callable[[Function], Function]:
             result = function(*args, **kwargs)
             if type(result) is Tensor or current().plain:
                 return result
-            return nest.map_leaves(_tensor_if_array, result)
+            return result if nest.is_flat(result) else nest.map_leaves(_tensor_if_array, result)
 
         for numpy_function in numpy_functions:
             IMPLEMENTATIONS[numpy_function] = function
@@ -155,7 +155,8 @@ def _call(key: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if implementation is None:
         return _run_untracked(function, args, kwargs, None)
     try:
-        if kwargs and (accepted := _keywords(implementation)) is not None:
+        accepted = _keywords(implementation) if kwargs else None
+        if accepted is not None and not accepted.issuperset(kwargs):
             for name in kwargs.keys() - accepted:
                 if not isinstance(kwargs[name], str) or kwargs[name] != _DEFAULTS.get(name):
                     refuse(**{name: kwargs[name]})

@@ -1,6 +1,6 @@
 """`GradientTape`: the tape as people use it, with nests, checks and a life cycle."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
@@ -114,13 +114,7 @@ class GradientTape:
         """
         targets, leaves = self._checked("gradient", target, sources, unconnected_gradients)
         seeds = _seeds(target, targets, output_gradients)
-        with self._spending():
-            if settings.hot_tapes and may_be_hot(self._tape):
-                gradients = hot_tapes.gradients(
-                    self._tape, targets, leaves, seeds, output_gradients is not None
-                )
-            else:
-                gradients = self._tape.backward(self._tape.plan(targets, leaves), seeds)
+        gradients = self._spend(_gradients, targets, leaves, seeds, output_gradients is not None)
         for i, gradient in enumerate(gradients):
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)
@@ -134,9 +128,8 @@ class GradientTape:
         For a nest of targets, the result is that nest of nests like `sources`.
         """
         targets, leaves = self._checked("jacobian", target, sources, unconnected_gradients)
-        with self._spending():
-            self._check_finite(targets, leaves)
-            rows = tape_jacobian.jacobians(self._tape, targets, leaves)
+        self._check_finite(targets, leaves)
+        rows = self._spend(tape_jacobian.jacobians, targets, leaves)
         for y, blocks in zip(targets, rows, strict=True):
             for i, block in enumerate(blocks):
                 if block is None:
@@ -157,9 +150,8 @@ class GradientTape:
                 f"batch_jacobian got the shapes {shapes[0]} and {shapes[1]}. It needs one target "
                 "and one source whose first axes are equally long; otherwise use jacobian."
             )
-        with self._spending():
-            self._check_finite([target], [source])
-            result = tape_jacobian.batch_jacobian(self._tape, target, source)
+        self._check_finite([target], [source])
+        result = self._spend(tape_jacobian.batch_jacobian, target, source)
         if result is None:
             result = self._unconnected([target], source, target.shape[1:], unconnected_gradients)
         # So far the examples lie along the source's first axis.
@@ -272,15 +264,13 @@ class GradientTape:
                 raise ValueError(f"{call} cannot use {where}. {self.why_none(target, source)}")
         return targets, leaves
 
-    @contextmanager
-    def _spending(self) -> Iterator[None]:
-        """Around a backward pass: a tape that is not persistent stops before it, and ends after."""
+    def _spend(self, backward: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a backward pass. A tape that is not persistent stops before it, and ends after."""
         if self.persistent:
-            yield
-            return
+            return backward(self._tape, *arguments)
         self._tape.active = False
         try:
-            yield
+            return backward(self._tape, *arguments)
         finally:
             self._use_up(" inside its block, which ended the recording" if self._inside else "")
 
@@ -306,6 +296,14 @@ class GradientTape:
         if mode == "raise":
             raise ValueError(f"A source has no gradient. {self.why_none(targets, source)}")
         return wrap(zeros(leading + source.shape, source.dtype)) if mode == "zero" else None
+
+
+def _gradients(
+    tape: Tape, targets: list[Tensor], sources: list[Tensor], seeds: list[Tensor], given: bool
+) -> list[Tensor | None]:
+    if settings.hot_tapes and may_be_hot(tape):
+        return hot_tapes.gradients(tape, targets, sources, seeds, given)
+    return tape.backward(tape.plan(targets, sources), seeds)
 
 
 def _seeds(target: Any, targets: list[Tensor], output_gradients: Any) -> list[Tensor]:

@@ -1,12 +1,13 @@
 """What a backward pass starts from: the records that matter, and a seed for each target."""
 
+import functools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradtape.gradients.registry import GradientRegistry
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation, new_record
 from gradtape.ops.tensor import Tensor, wrap
 from gradtape.ops.values import matching
@@ -42,6 +43,11 @@ def downstream(
     return operations, reached
 
 
+@functools.lru_cache(256)
+def _ones(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    return np.broadcast_to(dtype.type(1), shape) if shape else dtype.type(1)
+
+
 def seeds_for(targets: Sequence[Tensor], given: Sequence[Array] | None) -> list[Tensor]:
     """The gradient that each target starts with: ones, unless the caller gave one."""
     if given and len(given) != len(targets):
@@ -51,8 +57,7 @@ def seeds_for(targets: Sequence[Tensor], given: Sequence[Array] | None) -> list[
     seeds = []
     for target, seed in zip(targets, given or [None] * len(targets), strict=True):
         if seed is None:
-            one = target.dtype.type(1)
-            seeds.append(wrap(np.broadcast_to(one, target.shape) if target.ndim else one))
+            seeds.append(wrap(_ones(target.shape, target.dtype)))
         else:
             seeds.append(matching(seed, target, "output_gradients", "target"))
     return seeds

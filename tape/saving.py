@@ -8,10 +8,12 @@ import numpy as np
 
 from gradtape.gradients.registry import OUTPUTS, Rule, positions_read
 from gradtape.ops import buffers
-from gradtape.ops.dispatch import SMALL
 from gradtape.ops.op import Array
 from gradtape.ops.operation import unsaved
 from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS
+
+SMALL = 512  # bytes; an array this small is cheaper to keep than to describe
+SPARE = 2**20  # bytes of larger ones that a tape keeps whole before it starts to choose
 
 # A tape's copies of outside arrays, by where the original lies. Only records keep them alive.
 Copies: TypeAlias = dict[tuple[Any, ...], weakref.ref[Any]]
@@ -30,17 +32,17 @@ def values_to_keep(
     read = positions_read(rule, wanted) if rule else range(OUTPUTS, len(wanted))
     kept = []
     for position, value in enumerate(inputs):
-        if type(value) in PYTHON_NUMBERS or (
-            input_ids[position] == NO_ID and not isinstance(value, np.ndarray)
-        ):
-            kept.append(value)  # a number
-        elif position not in read:
-            kept.append(unsaved(value.shape, value.dtype))
+        if type(value) in PYTHON_NUMBERS:
+            kept.append(value)
+        elif position in read:
+            is_ours = input_ids[position] != NO_ID or not isinstance(value, np.ndarray)
+            kept.append(value if is_ours else _private_copy(value, copies))
         else:
-            kept.append(value if input_ids[position] else _private_copy(value, copies))
-    if OUTPUTS not in read:
-        outputs = [unsaved(value.shape, value.dtype) for value in outputs]
-    return tuple(kept), tuple(outputs)
+            is_number = input_ids[position] == NO_ID and not isinstance(value, np.ndarray)
+            kept.append(value if is_number else unsaved(value.shape, value.dtype))
+    if OUTPUTS in read:
+        return tuple(kept), tuple(outputs)
+    return tuple(kept), tuple([unsaved(value.shape, value.dtype) for value in outputs])
 
 
 def _private_copy(array: Array, copies: Copies) -> Array:

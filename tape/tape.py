@@ -7,7 +7,8 @@ from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward
 from gradtape.gradients.registry import GradientRegistry, registry
 from gradtape.ops import nest
-from gradtape.ops.dispatch import SMALL, hand_to
+from gradtape.ops.buffers import LARGE
+from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import Exit, Listener, Stack, current
 from gradtape.ops.op import OPS, Array, Attrs, Op
@@ -15,7 +16,7 @@ from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
 from gradtape.ops.variable import Variable
 from gradtape.plan import Plan, downstream, seeds_for
-from gradtape.saving import Copies, values_to_keep
+from gradtape.saving import SMALL, SPARE, Copies, values_to_keep
 from gradtape.strays import Claim, missed_an_op, refuse_half_seen, refuse_strays
 
 LEAF = ForwardOperation("Watch", (), (), NO_ATTRS, (), ())  # the producer of a watched tensor
@@ -47,6 +48,7 @@ class Tape(Listener):
         self._strays: dict[int, Claim] = {}  # results that another thread computed from ours
         self._half_seen: set[int] = set()  # gradients of a forward pass that this tape missed
         self._copies: Copies = {}
+        self._spare = SPARE
 
     def watch(self, tensor: Tensor) -> None:
         """Track a tensor or variable from now on."""
@@ -109,7 +111,8 @@ class Tape(Listener):
         rule, values = self.registry.table().get(op_name), map(unwrap, inputs)
         saved = values_to_keep(rule, uses, input_ids, values, map(unwrap, outputs), self._copies)
         output_ids = tuple([output.id for output in outputs])
-        op = ForwardOperation(op_name, *saved, MappingProxyType(attrs), input_ids, output_ids)
+        attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
+        op = new_record(ForwardOperation, (op_name, *saved, attrs, input_ids, output_ids, ()))
         for tensor_id in input_ids:
             if tensor_id in uses:
                 uses[tensor_id] += 1
@@ -126,7 +129,7 @@ class Tape(Listener):
         inputs: tuple[Array, ...],
         output: Tensor,
         attrs: Attrs | None,
-        small: bool,
+        nbytes: int,
     ) -> None:
         """`record_operation` for the fast paths: one float result, and no outside arrays."""
         if not (self.active and op.differentiable):
@@ -140,9 +143,14 @@ class Tape(Listener):
         if not tracked:
             return
         output_id, outputs = output.id, (output._value,)
-        if not small or outputs[0].nbytes >= SMALL:
-            rule = self.registry.table().get(op.name)
-            inputs, outputs = values_to_keep(rule, uses, input_ids, inputs, outputs, self._copies)
+        nbytes += outputs[0].nbytes
+        if nbytes >= SMALL:
+            self._spare -= nbytes
+            if self._spare < 0 or nbytes >= LARGE:
+                rule = self.registry.table().get(op.name)
+                inputs, outputs = values_to_keep(
+                    rule, uses, input_ids, inputs, outputs, self._copies
+                )
         attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
         self.producers[output_id] = new_record(
             ForwardOperation, (op.name, inputs, outputs, attrs, input_ids, (output_id,), ())
@@ -153,13 +161,12 @@ class Tape(Listener):
 
     def delete_trace(self, tensor_id: int) -> None:
         """A tensor has died: free the records that nothing else leads back to."""
-        if tensor_id not in self._alive:
-            if type(tensor_id) is not int:
-                raise TypeError(f"delete_trace got a {type(tensor_id).__name__}. Pass tensor.id.")
-            return
-        self._alive.discard(tensor_id)
-        if self._uses.get(tensor_id) == 0:
-            self._free(tensor_id)
+        if tensor_id in self._alive:
+            self._alive.discard(tensor_id)
+            if self._uses.get(tensor_id) == 0:
+                self._free(tensor_id)
+        elif type(tensor_id) is not int:
+            raise TypeError(f"delete_trace got a {type(tensor_id).__name__}. Pass tensor.id.")
 
     def _free(self, tensor_id: int) -> None:
         uses, unused = self._uses, [tensor_id]

@@ -20,7 +20,8 @@ class Wiring:
     def __init__(self, tape: Tape) -> None:
         producers = tape.producers.copy()
         self.ids = list(producers)
-        self.links = list(map(attrgetter("op_name", "input_ids"), producers.values()))
+        self.names = list(map(attrgetter("op_name"), producers.values()))
+        self.input_ids = list(map(attrgetter("input_ids"), producers.values()))
         self.cuts, self.variables, self.registry = tape.cuts, tape.variables, tape.registry
         self.watches_variables = tape.watch_accessed_variables
 
@@ -37,7 +38,7 @@ class Wiring:
 
         reached: set[int] = set()
         cuts, users_ops = set(), set()
-        for tensor_id, (op_name, input_ids) in zip(self.ids, self.links, strict=True):
+        for tensor_id, op_name, input_ids in zip(self.ids, self.names, self.input_ids, strict=True):
             if tensor_id not in starts:
                 if reached.isdisjoint(input_ids):
                     continue

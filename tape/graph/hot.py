@@ -8,7 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import chain, count
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 from gradtape.discarded import OBSERVERS
@@ -19,6 +19,7 @@ from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, wrap
 from gradtape.tape import Tape
 
 if TYPE_CHECKING:
+    from gradtape.graph.hot_ops import HotOps
     from gradtape.graph.program import Program
 
 REPEATS = 8  # sightings of a structure before it is compiled
@@ -28,6 +29,7 @@ _PATIENCE = 32  # new structures in a row, after which only one tape in _GLANCE 
 _GLANCE = 7
 
 Gradients = list[Tensor | None]
+_COLUMNS = list(map(itemgetter, range(5)))
 _form_of = attrgetter("shape", "dtype")
 
 
@@ -89,6 +91,7 @@ class HotTapes:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._ops: HotOps | None = None  # loaded with the first machine code
         self.clear()
 
     def clear(self) -> None:
@@ -96,6 +99,8 @@ class HotTapes:
         self._outlines: OrderedDict[Any, Outline] = OrderedDict()
         self._compiled: list[Structure] = []
         self._novelties = 0
+        if self._ops:
+            self._ops.clear()
 
     def gradients(
         self,
@@ -107,6 +112,8 @@ class HotTapes:
     ) -> Gradients:
         """What the tape's own sweep would give. `given` says that the seeds are not just ones."""
         structure, outline, values = self._recognise(tape, targets, sources, seeds, given)
+        if self._ops:
+            self._ops.note_step(was_hot=bool(structure and structure.compiled))
         if structure and (compiled := structure.compiled):
             program, pick = compiled
             if (results := program.run(pick(values))) is not None:
@@ -141,7 +148,9 @@ class HotTapes:
             return None, None, []
         # Whole columns at a time: a loop in Python would cost as much as the compiled pass saves.
         producers = tape.producers.copy()
-        names, inputs, outputs, attrs, input_ids, _, _ = zip(*producers.values(), strict=True)
+        names, inputs, outputs, attrs, input_ids = [
+            tuple(map(column, producers.values())) for column in _COLUMNS
+        ]
         position = dict(zip(producers, count())).get
         wiring = tuple(map(position, chain.from_iterable(input_ids)))
         ends = (
@@ -187,6 +196,11 @@ class HotTapes:
         # Inside a graph, a user's rule that returns None gives zeros instead.
         if compiled and structure.connected == [gradient is not None for gradient in gradients]:
             structure.compiled = compiled[0], picker(compiled[1])
+            if compiled[0].is_native:
+                from gradtape.graph.hot_ops import hot_ops
+
+                self._ops = hot_ops
+                hot_ops.note_step(was_hot=True)
             with self._lock:
                 self._compiled.append(structure)
                 if len(self._compiled) > _PROGRAMS:

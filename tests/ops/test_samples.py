@@ -88,6 +88,7 @@ def test_rules_read_only_what_they_save_and_write_nothing(sample, monkeypatch):
     gradient, xs, weights = gradient_of(sample)
     expected = gradient(*xs)
     monkeypatch.setattr(tape, "SMALL", 0)  # small values are otherwise kept, wanted or not
+    monkeypatch.setattr(tape, "SPARE", -1)
     f, _ = of_floats(sample)
     for position in range(len(xs)):
         tensors, seeds = list(map(gt.constant, xs)), list(map(gt.constant, weights))

@@ -12,7 +12,7 @@ class RowsKernel(NamedTuple):
     dtype: DType
     table_rows: int
     width: int
-    count: int
+    chosen_rows: int
     adds: bool  # the chosen rows are added to the table, rather than read from it
 
     def write(self, code: Code) -> None:
@@ -21,7 +21,7 @@ class RowsKernel(NamedTuple):
         itemsize = self.dtype.itemsize
         lanes = VECTOR_BYTES // max(itemsize, 4)
         whole = self.width - self.width % lanes
-        with code.loop(0, self.count) as i:
+        with code.loop(0, self.chosen_rows) as i:
             index = code.emit(f"load i64, ptr {code.advance(indices, i, 8)}, align 1")
             # A guard rejects a run with a bad index. Until then, it must stay inside the table.
             index = code.call("i64", "umin.i64", ("i64", index), ("i64", str(self.table_rows - 1)))
@@ -32,12 +32,8 @@ class RowsKernel(NamedTuple):
             for start, stop, count in ((0, whole, lanes), (whole, self.width, self.width - whole)):
                 if start < stop:
                     with code.loop(start, stop, lanes) as column:
-                        self._move(
-                            code,
-                            *[code.advance(end, column, itemsize) for end in ends],
-                            lanes=lanes,
-                            count=count,
-                        )
+                        here, there = (code.advance(end, column, itemsize) for end in ends)
+                        self._move(code, here, there, lanes, count)
 
     def _move(self, code: Code, in_table: str, in_chosen: str, lanes: int, count: int) -> None:
         itemsize = self.dtype.itemsize

@@ -16,8 +16,8 @@ _HEADER = object.__basicsize__
 _IDLE_SPINS = 1500  # after which a helper goes back to sleep: some hundreds of microseconds
 
 # A row of the table of steps is (kernel, operands, tasks, grain). A job is (unclaimed range,
-# pieces done, row, slots, patience), with the range as two 32-bit halves. `bind` reads the fields that
-# NumPy's C interface documents for an array: data, ndim, shape, strides, base and dtype.
+# pieces done, row, slots, patience), with the range as two 32-bit halves. `bind` reads the fields
+# that NumPy's C interface documents for an array: data, ndim, shape, strides, base and dtype.
 _SOURCE = f"""
 define i64 @bind(ptr %tuple, ptr %table, ptr %slots, i64 %count) nounwind {{
 start:
