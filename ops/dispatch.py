@@ -1,6 +1,7 @@
 """The one path that every op takes: run the kernel, and tell whoever is listening."""
 
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -118,7 +119,8 @@ def _light_up_to(op: Op) -> int:
     """The bytes below which an op's plain kernel is the best, whatever else there is."""
     if op.kind == "linear" or op.name in ("Identity", "StopGradient", "Assign"):
         return LARGE
-    return 4096 if op.kind in ("elementwise", "multilinear") else 0
+    is_one_call = isinstance(op.kernel, np.ufunc | BuiltinFunctionType) or op.name in ("MatMul", "Relu")
+    return 4096 if is_one_call else 0
 
 
 def _unary(op: Op) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from gradtape.ops.operation import unsaved
 from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS
 
 SMALL = 512  # bytes; an array this small is cheaper to keep than to describe
-SPARE = 2**20  # bytes of larger ones that a tape keeps whole before it starts to choose
+SPARE = 2**20  # bytes of results that a tape keeps whole before it starts to choose
 
 # A tape's copies of outside arrays, by where the original lies. Only records keep them alive.
 Copies: TypeAlias = dict[tuple[Any, ...], weakref.ref[Any]]

@@ -143,14 +143,10 @@ class Tape(Listener):
         if not tracked:
             return
         output_id, outputs = output.id, (output._value,)
-        nbytes += outputs[0].nbytes
-        if nbytes >= SMALL:
-            self._spare -= nbytes
-            if self._spare < 0 or nbytes >= LARGE:
-                rule = self.registry.table().get(op.name)
-                inputs, outputs = values_to_keep(
-                    rule, uses, input_ids, inputs, outputs, self._copies
-                )
+        self._spare -= outputs[0].nbytes
+        if nbytes >= LARGE or (self._spare < 0 and nbytes + outputs[0].nbytes >= SMALL):
+            rule = self.registry.table().get(op.name)
+            inputs, outputs = values_to_keep(rule, uses, input_ids, inputs, outputs, self._copies)
         attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
         self.producers[output_id] = new_record(
             ForwardOperation, (op.name, inputs, outputs, attrs, input_ids, (output_id,), ())

@@ -16,6 +16,7 @@ from gradtape.graph.picking import picker
 from gradtape.ops.listeners import current
 from gradtape.ops.op import OPS
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, wrap
+from gradtape.settings import settings
 from gradtape.tape import Tape
 
 if TYPE_CHECKING:
@@ -101,6 +102,11 @@ class HotTapes:
         self._novelties = 0
         if self._ops:
             self._ops.clear()
+
+    @property
+    def in_hot_loop(self) -> bool:
+        """Whether the last backward pass ran as machine code."""
+        return bool(settings.hot_tapes and self._ops and self._ops.in_hot_loop)
 
     def gradients(
         self,

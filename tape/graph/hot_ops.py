@@ -32,7 +32,7 @@ class HotOps:
 
     def __init__(self) -> None:
         self._step = 0
-        self._counting = False
+        self.in_hot_loop = False
         # By form: the step in which it was seen, then its code, or None if it is to have none.
         self._forms: dict[Any, int | Runner | None] = {}
         self._lock = threading.Lock()
@@ -40,7 +40,7 @@ class HotOps:
     def note_step(self, was_hot: bool) -> None:
         """A backward pass has ended. Only the ops that follow a hot one are counted."""
         self._step += 1
-        self._counting = was_hot
+        self.in_hot_loop = was_hot
         if was_hot and not HOT_KERNELS:
             ops = [
                 op for op in OPS.values() if not (op.foreign or op.stateful or op.kind == "linear")
@@ -50,7 +50,7 @@ class HotOps:
     def clear(self) -> None:
         """Go back to NumPy's kernels."""
         HOT_KERNELS.clear()
-        self._forms, self._counting = {}, False
+        self._forms, self.in_hot_loop = {}, False
 
     def run(self, op: Op, values: Sequence[Any], attrs: Attrs) -> Any:
         """The op's result, or None if NumPy's kernel should run."""
@@ -66,7 +66,7 @@ class HotOps:
                 return results[0] if len(results) == 1 else tuple(results)
         except (TypeError, OverflowError, Mismatch):  # NumPy's kernel explains, if need be
             return None
-        if self._counting and type(known) is int and known != self._step:
+        if self.in_hot_loop and type(known) is int and known != self._step:
             with self._lock:
                 recurs = known > 0 and self._step - known <= 4
                 self._forms[form] = None  # compiling runs the op, and must not come back here
@@ -97,18 +97,14 @@ def _is_heavy(op: Op, values: Sequence[Any]) -> bool:
     size = max([np.size(x) for x in values], default=0)
     if op.name == "MatMul":
         a, b = values
-        return b.ndim > 2 or a.size * math.prod(b.shape[1:]) >= 2**19
+        return bool(max(a.ndim, b.ndim) > 2 or a.size * math.prod(b.shape[1:]) >= 2**19)
     if op.name in ("Identity", "Assign", "StopGradient", "Real", "Imag"):
         return False
+    if op.name in ("Sigmoid", "SechSquared", "Gelu", "GeluSlope", "LogSumExp"):
+        return size > 1
     if op.kind == "elementwise":
-        costly = op.kernel in _COSTLY_UFUNCS or op.name in (
-            "Sigmoid",
-            "SechSquared",
-            "Gelu",
-            "GeluSlope",
-        )
-        return size >= (2**10 if costly else 2**13)
-    return op.kind != "reduction" or op.name == "LogSumExp" or size >= 2**10
+        return size >= (2**10 if op.kernel in _COSTLY_UFUNCS else 2**13)
+    return op.kind != "reduction" or size >= 2**10
 
 
 hot_ops = HotOps()

@@ -1,17 +1,23 @@
 """Optimisers: they turn gradients into new values for variables."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradtape.graph.hot import hot_tapes
+from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.tensor import is_trainable
 from gradtape.ops.updates import adam_update, momentum_update, rmsprop_update
 from gradtape.ops.values import as_tensor, cast, operand, zeros
 from gradtape.ops.variable import Variable
 from gradtape.optim.schedules import LearningRate, rate_at
+
+_SMALL_MODEL = 2**18  # elements
+_GROUPS = 4  # sets of variables for which one optimiser keeps a compiled update
 
 
 class Optimizer:
@@ -25,6 +31,7 @@ class Optimizer:
         self.learning_rate = learning_rate
         self.step = Variable(np.int64(0), name="step")
         self.slots: dict[Variable, dict[str, Variable]] = {}
+        self._compiled: dict[tuple[int, ...], Callable[..., None]] = {}
         if not callable(learning_rate) and not self.current_learning_rate() >= 0:
             raise ValueError(
                 f"{type(self).__name__} got learning_rate={learning_rate}. It must be 0 or more."
@@ -65,11 +72,33 @@ class Optimizer:
     def apply_gradients(self, grads_and_variables: Iterable[tuple[Array, Variable]]) -> None:
         """Take one step, given `zip(gradients, variables)`. A gradient of None is skipped."""
         gradients = _checked(grads_and_variables)
-        rate = self.current_learning_rate()
+        self._updater(tuple(gradients))(self.current_learning_rate(), *gradients.values())
+
+    def _updater(self, variables: tuple[Variable, ...]) -> Callable[..., None]:
+        """`_apply` for these variables. In a hot loop it is compiled, if they are small.
+
+        Small variables spend their time on calls. Large ones are better updated one at a time,
+        since a graph would hold all their new values beside the old.
+        """
+        apply = functools.partial(self._apply, variables)
+        if not hot_tapes.in_hot_loop or current().listeners:
+            return apply
+        key = tuple([variable.serial for variable in variables])
+        if key not in self._compiled and len(self._compiled) < _GROUPS:
+            from gradtape.graph.function import function
+
+            is_small = sum(variable.size for variable in variables) <= _SMALL_MODEL
+            self._compiled[key] = function(apply) if is_small else apply
+        return self._compiled.get(key, apply)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_compiled": {}}
+
+    def _apply(self, variables: tuple[Variable, ...], rate: Array, *gradients: Array) -> None:
         rates = {
-            dtype: cast(rate, dtype) for dtype in dict.fromkeys(map(_working_dtype, gradients))
+            dtype: cast(rate, dtype) for dtype in dict.fromkeys(map(_working_dtype, variables))
         }
-        for variable, grad in gradients.items():
+        for variable, grad in zip(variables, gradients, strict=True):
             dtype, slots = _working_dtype(variable), self.slots_of(variable).values()
             value, grad = _as_dtype(variable, dtype), _as_dtype(grad, dtype)
             value, *states = self.update(variable, value, grad, rates[dtype], *slots)

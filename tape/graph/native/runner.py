@@ -88,14 +88,8 @@ class Runner:
         for i, (value, example) in enumerate(zip(graph.inputs, examples, strict=True)):
             if value.shape:
                 dtype = np.dtype(value.dtype.char)
-                usable = value.size and all(
-                    stride > 0 and stride % dtype.itemsize == 0 for stride in example.strides
-                )
-                strides = (
-                    example.strides
-                    if usable and _distinct(example)
-                    else contiguous(value.shape, dtype.itemsize)
-                )
+                usable = value.size and all(n >= 0 and n % dtype.itemsize == 0 for n in example.strides)
+                strides = example.strides if usable else contiguous(value.shape, dtype.itemsize)
                 views[i] = self._give_slot(View(Buffer(0), dtype, value.shape, strides))
             else:
                 scalars.setdefault(value.dtype, []).append(i)
@@ -213,16 +207,6 @@ class Runner:
 
 def _fills_own_buffer(view: View) -> bool:
     return view.buffer.slot == 0 and view.buffer.nbytes == np.prod(view.shape) * view.dtype.itemsize
-
-
-def _distinct(array: Any) -> bool:
-    """Whether no two elements share memory, as they do in a sliding window."""
-    extent = array.itemsize
-    for stride, length in sorted(zip(array.strides, array.shape, strict=True)):
-        if length > 1 and stride < extent:
-            return False
-        extent += stride * (length - 1)
-    return True
 
 
 def _call_kernel(node: Node, arrays: list[Any]) -> None:

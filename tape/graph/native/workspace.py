@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gradtape.graph.graph import expect
+from gradtape.graph.graph import Mismatch, expect
 from gradtape.graph.native.layout import View
 from gradtape.ops.buffers import aligned_bytes
 
@@ -81,9 +81,21 @@ def array_like(array: Any, view: View) -> Any:
     steps = zip(view.shape, array.strides, view.strides, strict=True)
     if array.dtype is view.dtype and all(n == 1 or has == wants for n, has, wants in steps):
         return array
+    if _overlaps(view):
+        raise Mismatch("an input is no longer a broadcast or a sliding window")
     extent = sum(max(n - 1, 0) * stride for n, stride in zip(view.shape, view.strides, strict=True))
     copy = np.ndarray(
         view.shape, view.dtype, np.empty(extent + view.dtype.itemsize, np.uint8), 0, view.strides
     )
     copy[...] = array
     return copy
+
+
+def _overlaps(view: View) -> bool:
+    """Whether two elements may share memory, so that not every array can have this layout."""
+    extent = view.dtype.itemsize
+    for stride, length in sorted(zip(view.strides, view.shape, strict=True)):
+        if length > 1 and stride < extent:
+            return 0 not in view.shape
+        extent += stride * (length - 1)
+    return False
