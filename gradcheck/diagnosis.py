@@ -140,7 +140,8 @@ class Diagnosis:
         if 0 < wrong.sum() < wrong.size:
             yield from _region(x, wrong)
         if np.all(np.abs(analytic - numeric)[wrong] < 0.02 * np.abs(numeric).max()):
-            yield "approximation", "The rule is close: look for an epsilon or a rounded constant."
+            advice = "Look for an epsilon, a rounded constant, or a solver's loose tolerance."
+            yield "approximation", f"The rule is close. {advice}"
         yield "wrong formula", "No single slip explains it: look for a missing or extra term."
 
     def _only_negative(self) -> bool:

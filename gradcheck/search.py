@@ -8,13 +8,14 @@ A group that disagrees is halved. Only a single element, measured with care, is 
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gradtape.gradcheck.compare import Comparer, Comparison
 from gradtape.gradcheck.differences import Slope, careful_slopes, quick_slope
 from gradtape.gradcheck.line import Floats, Indices
+from gradtape.gradcheck.noise import SOLVER_TOLERANCE, solver_error
 from gradtape.gradcheck.problem import signed
 
 FEW_ELEMENTS = 32
@@ -27,6 +28,7 @@ STEEP = "where the slope is infinite"
 FAINT = "where the slope is too faint for differences to see"
 COARSE = "where nearby kinks allowed only a coarse check"
 STAIRS = "where the function's fine stairs were taken for rounding"
+SOLVER = "where the rule agrees to within the tolerance at which the function stops"
 UNBOUNDED = "not finite, and so not checked"
 JUMP = "the function is discontinuous"
 UNDEFINED = "the function has no finite value or slope"
@@ -153,19 +155,30 @@ class Search:
 
     def _quick(self, slots: Indices) -> Measurement:
         direction = self._direction(slots)
-        slope = quick_slope(self._function.line(slots, direction))
+        return self._compared(slots, direction, quick_slope(self._function.line(slots, direction)))
+
+    def _compared(self, slots: Indices, direction: Floats, slope: Slope) -> Measurement:
         return Measurement(slots, direction, slope, self._compare(slots, direction, slope))
 
     def _careful(self, slots: Indices) -> Measurement:
         self._effort += 1
         direction = self._direction(slots)
-        literal, *lenient = (
-            Measurement(slots, direction, slope, self._compare(slots, direction, slope))
-            for slope in careful_slopes(self._function.line(slots, direction))
-        )
-        if not literal.agrees and lenient and lenient[0].agrees:
+        line = self._function.line(slots, direction)
+        slope, *lenient = careful_slopes(line)
+        literal = self._compared(slots, direction, slope)
+        if literal.agrees:
+            return literal
+
+        # Two appeals, each of which needs evidence from the function itself.
+        if lenient and (appeal := self._compared(slots, direction, lenient[0])).agrees:
             _remark(self._found.notes, STAIRS, slots)
-            return lenient[0]
+            return appeal
+        most = SOLVER_TOLERANCE * np.abs(slope.value).max()
+        if self._compared(slots, direction, replace(slope, error=slope.error + most)).agrees:
+            error = slope.error + np.minimum(solver_error(line), most)
+            if (appeal := self._compared(slots, direction, replace(slope, error=error))).agrees:
+                _remark(self._found.notes, SOLVER, slots)
+                return appeal
         return literal
 
     def _unvouched(self, measured: Measurement) -> Indices:
