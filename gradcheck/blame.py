@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.devices.device import HOST, device_of
 from gradtape.gradcheck.derivatives import recorded
 from gradtape.gradcheck.report import Failure, Report
 from gradtape.gradcheck.subject import Call, Subject
@@ -42,6 +43,8 @@ class _Step:
 
     def subject(self, needs: Sequence[bool]) -> Subject | None:
         """Return this op as a function of the inputs in `needs`, if it can be run again."""
+        if "lease" in self.attrs or any(device_of(wrap(x)) is not HOST for x in self.inputs):
+            return None  # it ran on a device
         if self.op.name in ("CustomGradient", "Recompute"):  # these only hand on a result
             if not hasattr(self.attrs["rule"], "call"):
                 return None

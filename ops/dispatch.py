@@ -9,6 +9,8 @@ import numpy as np
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.listeners import OPEN, Stack, current
 from gradtape.ops.op import Array, Attrs, Op, define
+from gradtape.ops import placement
+from gradtape.ops.placement import LEASES
 from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS, Tensor, as_numeric, next_id, wrap
 
 # Machine code for the ops that a training loop repeats. Each gives None for a form that it lacks.
@@ -55,7 +57,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
         if stack.plain:
             return run_kernel(op, operands, attrs)
 
-    outputs = hand_to(stack, op, operands, attrs)
+    outputs = (placement.placer.dispatch if LEASES else hand_to)(stack, op, operands, attrs)
     if len(OPEN) != stack.quick and not all(each in stack.own for each in tuple(OPEN)):
         # Variables as they came, and lists as the tensors that they became.
         heard = [x if isinstance(x, Tensor) else y for x, y in zip(inputs, operands, strict=True)]

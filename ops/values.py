@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.ops import placement
 from gradtape.ops.dispatch import from_sequence, holds_tensor, primitive
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import current
@@ -73,6 +74,8 @@ def array(values: Any, dtype: Any = None, *, ndmin: int = 0) -> Tensor:
         # Converting from the list lets NumPy refuse numbers that the dtype cannot hold.
         source = values if dtype is not None and not isinstance(values, np.ndarray) else numbers
         result = wrap(as_numeric(np.array(source, dtype), "gt.array"))
+        if placement.LEASES:
+            result = placement.placer.in_scope(result)
     if result.ndim < ndmin:
         result = result.reshape((1,) * (ndmin - result.ndim) + result.shape)
     return result  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gradtape.ops import placement
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array
@@ -64,7 +65,8 @@ class Variable(Tensor):
 
     def assign(self, value: Array) -> "Variable":
         """Take a new value of the same shape and dtype. No gradient flows through this."""
-        snapshot = _assigned(self._matching(value, "assign"))
+        value = self._matching(value, "assign")
+        snapshot = _assigned(placement.placer.beside(value, self) if placement.LEASES else value)
         with self._lock:
             for listener in reversed(current().listeners):
                 if listener.on_assign(self, snapshot):

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy
 
+from gradtape.devices.device import list_devices
+from gradtape.devices.placer import device
 from gradtape.gradient_tape import GradientTape
 from gradtape.gradients.registry import GradientRegistry, list_ops, register_gradient, registry
 from gradtape.ops.creation import c_, r_
+from gradtape.ops.dlpack import from_dlpack
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.overrides import PUBLIC
 from gradtape.ops.tensor import Tensor
@@ -37,13 +40,16 @@ __all__ = [
     "config",
     "constant",
     "custom_gradient",
+    "device",
     "flatten",
+    "from_dlpack",
     "grad",
     "grad_pass_through",
     "hessian",
     "hvp",
     "jacobian",
     "jvp",
+    "list_devices",
     "list_ops",
     "r_",
     "recompute_grad",
@@ -57,7 +63,7 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import gradtape` quick.
-_SUBMODULES = {"fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
+_SUBMODULES = {"distribute", "fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
 _LATER: dict[str, str] = {  # name: the module that has it
     "GradientCheckError": "gradcheck",
     "check_gradient": "gradcheck",

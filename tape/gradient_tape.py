@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from gradtape.graph.hot import hot_tapes, may_be_hot
 from gradtape.ops import nest
 from gradtape.ops.listeners import current, using
+from gradtape.devices.placer import placer
+from gradtape.ops.placement import LEASES
 from gradtape.ops.shapes import moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import zeros
@@ -118,6 +121,8 @@ class GradientTape:
         for i, gradient in enumerate(gradients):
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)
+        if LEASES:
+            gradients = list(map(placer.beside, gradients, leaves))
         return nest.pack(sources, gradients)
 
     def jacobian(
@@ -266,6 +271,8 @@ class GradientTape:
 
     def _spend(self, backward: Callable[..., Any], *arguments: Any) -> Any:
         """Run a backward pass. A tape that is not persistent stops before it, and ends after."""
+        if LEASES:  # the first two arguments are the targets and the sources
+            backward = partial(placer.sweep, backward, nest.flatten(arguments[:2]))
         if self.persistent:
             return backward(self._tape, *arguments)
         self._tape.active = False

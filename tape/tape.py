@@ -6,7 +6,7 @@ from types import MappingProxyType
 from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward
 from gradtape.gradients.registry import GradientRegistry, registry
-from gradtape.ops import nest
+from gradtape.ops import nest, placement
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
@@ -213,7 +213,10 @@ class Tape(Listener):
         output_gradients: Sequence[Array] | None = None,
     ) -> list[Tensor | None]:
         """The gradient of the targets' sum for each source, or None where there is no path."""
-        return self.backward(self.plan(targets, sources), seeds_for(targets, output_gradients))
+        plan, seeds = self.plan(targets, sources), seeds_for(targets, output_gradients)
+        if placement.LEASES:
+            return placement.placer.sweep(type(self).backward, [*targets, *sources], self, plan, seeds)  # type: ignore[no-any-return]
+        return self.backward(plan, seeds)
 
     def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """Carry out a plan, starting from one seed for each of its targets."""

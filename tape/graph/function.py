@@ -11,7 +11,9 @@ from gradtape.discarded import OBSERVERS
 from gradtape.gradients.registry import registry
 from gradtape.graph.first_run import run_eagerly, trace_step
 from gradtape.graph.signature import Call, Signature
+from gradtape.graph.stages import UNCLAIMED
 from gradtape.graph.step import Step
+from gradtape.ops import placement
 from gradtape.ops.listeners import current
 from gradtape.ops.operation import ForwardOperation
 
@@ -62,7 +64,8 @@ class Function:
             # A tape, vmap or outer trace must see each op, so the function runs in its place.
             with call.tensors() as (args, kwargs, _):
                 return self._f(*args, **kwargs)
-        if registry.overridden() or OBSERVERS.get():
+        on_device = placement.LEASES and placement.placer.involves(call.leaves)
+        if on_device or registry.overridden() or OBSERVERS.get():
             return run_eagerly(self._f, call)
         versions = self._versions.get(call.key) or self._new_signature(call)
         reason = "the first call with these arguments"
@@ -80,7 +83,10 @@ class Function:
                 return result
             else:
                 reason = step.program.failure
-        return self._trace_or_run(call, versions, reason)
+        try:
+            return self._trace_or_run(call, versions, reason)
+        finally:
+            UNCLAIMED.set(())  # in case the call raised before it got as far as a replay had
 
     def _new_signature(self, call: Call) -> _Versions:
         with self._lock:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.graph.program import Program
 from gradtape.graph.signature import Call
+from gradtape.graph.stages import program_for
 from gradtape.graph.trace import Trace
 from gradtape.graph.witness import Witness
 from gradtape.ops import nest
@@ -44,7 +44,7 @@ class Step:
             *[trace.value_of(leaves[i]) for i in self._slots],
             *trace.writes.values(),
         ]
-        self.program = Program(trace.graph, examples)
+        self.program = program_for(trace.graph, examples)
         self._all_used = len(self.program.used) == len(examples)
 
     def replay(self, call: Call) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradtape.gradients.registry import OPAQUE_RULE
 from gradtape.graph.graph import Graph, Node, Value, compact
+from gradtape.ops import placement
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.listeners import Exit, Listener, Stack
 from gradtape.ops.number import ARITHMETIC
@@ -72,6 +73,8 @@ class Trace(Listener):
         self.graph.nodes.append(Node(op, list(map(self.value_of, inputs)), attrs, outputs))
         if op.stateful and op.name.endswith(OPAQUE_RULE):
             self.doubt = f"{op.name} runs on plain arrays, and may read tensors of this call"
+        if placement.LEASES and placement.placer.involves([*inputs, *results]):
+            self.doubt = "it uses a device other than cpu:0"
         return results
 
     def evaluate(
@@ -96,7 +99,7 @@ class Trace(Listener):
 
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
         value = self._values.get(tensor.id)
-        if value is None or value.constant is not None:
+        if value is None or value.constant is not None or self.doubt:
             return
         if value.size == 1 and (how == "branch" or value.weak or value.dtype.kind in "biu"):
             self.guard(tensor, how)

@@ -111,4 +111,5 @@ def test_every_op_has_a_sample(monkeypatch):
     users = {name for name, op in OPS.items() if op.foreign}
     built_in = {name for name, op in OPS.items() if op.differentiable} - users
     assert built_in - rules.keys() == set()
-    assert built_in - seen == set()
+    # A graph cannot hold these two. Every sample goes through them in the tests of devices.
+    assert built_in - seen == {"EnterDevice", "LeaveDevice"}
