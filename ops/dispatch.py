@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.ops import placement
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.listeners import OPEN, Stack, current
 from gradtape.ops.op import Array, Attrs, Op, define
-from gradtape.ops import placement
 from gradtape.ops.placement import LEASES
 from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS, Tensor, as_numeric, next_id, wrap
 

@@ -6,10 +6,10 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
+from gradtape.devices.placer import placer
 from gradtape.graph.hot import hot_tapes, may_be_hot
 from gradtape.ops import nest
 from gradtape.ops.listeners import current, using
-from gradtape.devices.placer import placer
 from gradtape.ops.placement import LEASES
 from gradtape.ops.shapes import moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap

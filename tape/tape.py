@@ -215,7 +215,8 @@ class Tape(Listener):
         """The gradient of the targets' sum for each source, or None where there is no path."""
         plan, seeds = self.plan(targets, sources), seeds_for(targets, output_gradients)
         if placement.LEASES:
-            return placement.placer.sweep(type(self).backward, [*targets, *sources], self, plan, seeds)  # type: ignore[no-any-return]
+            sweep, ends = placement.placer.sweep, [*targets, *sources]
+            return sweep(type(self).backward, ends, self, plan, seeds)  # type: ignore[no-any-return]
         return self.backward(plan, seeds)
 
     def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:

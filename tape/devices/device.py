@@ -4,6 +4,7 @@ Ordinary tensors lie on the host, "cpu:0". On any other device a tensor holds on
 of the device's components, and the device runs ops on them as `vmap` runs them on a batch.
 """
 
+import contextlib
 import os
 import re
 import threading
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops.batching import whole_batch
+from gradtape.ops.dispatch import hand_to
+from gradtape.ops.listeners import Stack
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.placement import lease
 from gradtape.ops.shapes import stack
@@ -69,24 +72,22 @@ class Device(Batcher):
         parts = [f'"{name}": {text}' for name, text in zip(self.components, texts, strict=True)]
         return "{" + " ".join(", ".join(parts).split()) + "}"
 
-    def run(
-        self, op: Op, call: Any, inputs: list[Array], is_batched: list[bool], attrs: Attrs
-    ) -> Any:
+    def handle(
+        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
+    ) -> tuple[Tensor, ...]:
         if self.size > 1 or op.batch is whole_batch:
-            try:
-                return super().run(op, call, inputs, is_batched, attrs)
-            except Exception:
-                pass  # it fails again below, where it is known in which component
+            # A failure comes again below, where it is known in which component.
+            with contextlib.suppress(Exception):
+                return super().handle(op, inputs, attrs, outer)
         results = []
         for i, name in enumerate(self.components):
-            own = [x[i] if batched else x for x, batched in zip(inputs, is_batched, strict=True)]
+            own = [self.whole(x)[i] if self.tracks(x) else x for x in inputs]
             try:
-                result = call(*own, **attrs)
+                results.append(hand_to(outer, op, own, attrs))
             except Exception as error:
                 _say_where(error, f"{op.name} failed on component {i} ({name}) of {self.name}")
                 raise
-            results.append(result if isinstance(result, tuple) else (result,))
-        return tuple([self.stacked(column, op.name) for column in zip(*results, strict=True)])
+        return tuple([self.example(self.stacked(x, op.name)) for x in zip(*results, strict=True)])
 
     def stacked(self, parts: Sequence[Array], call: str) -> Array:
         """One value for each component, along a new first axis."""

@@ -4,7 +4,7 @@ Copies between devices are ops, so tapes record them. The device itself acts las
 other listeners. To those, a program on a device looks like one that runs inside `vmap`.
 """
 
-import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,6 +36,7 @@ class Scope(NamedTuple):
     policy: Policy = "silent"
 
 
+_MARKERS = ("CustomGradient", "Recompute")  # ops that only attach a rule to a function's results
 _NO_SCOPE = Scope()
 SCOPE = ContextVar("device", default=_NO_SCOPE)
 
@@ -128,7 +129,7 @@ class Placer(Listener):
         elif place is HOST and not places:
             return hand_to(stack, op, inputs, attrs)
 
-        if op.name == "CustomGradient":
+        if op.name in _MARKERS:
             attrs = {**attrs, "rule": _across_devices(attrs["rule"], inputs, attrs["count"])}
         else:
             if scope.policy != "silent":
@@ -153,7 +154,7 @@ class Placer(Listener):
                 return (attrs["device"].example(moveaxis(inputs[0], attrs["axis"], 0)),)
             if op is LEAVE:
                 return (wrap(np.moveaxis(attrs["device"].whole(*inputs)._value, 0, attrs["axis"])),)
-            if op.name == "CustomGradient":
+            if op.name in _MARKERS:
                 return tuple([wrap(x._value) for x in inputs[attrs["count"] :]])
             if place is None or place is HOST:
                 return hand_to(outer, op, inputs, attrs)
@@ -172,7 +173,9 @@ class Placer(Listener):
         """A new constant, on the device of the scope."""
         return moved(x, SCOPE.get().device or HOST)
 
-    def sweep(self, backward: Callable[..., Any], ends: list[Tensor], tape: Tape, *rest: Any) -> Any:
+    def sweep(
+        self, backward: Callable[..., Any], ends: list[Tensor], tape: Tape, *rest: Any
+    ) -> Any:
         """Run `backward(tape, *rest)`. Each rule runs where its op did, whatever the scope."""
         crosses = any(
             op.op_name in (ENTER.name, LEAVE.name) for op in list(tape.producers.values())
@@ -203,12 +206,11 @@ def _across_devices(rule: Callable[..., Any], inputs: Sequence[Tensor], count: i
             gradient = leave(gradient, source).sum(0)
         return gradient if gradient is None else moved(gradient, place)
 
-    @functools.wraps(rule)
     def placed_rule(upstreams: list[Tensor]) -> Any:
         if current().plain:  # it runs as a kernel, on one component
             return rule(upstreams)
-        gradients = rule(list(map(moved, upstreams, places[count:])))
-        return [*map(brought_back, gradients, places[:count]), *gradients[count:]]
+        gradients = rule(list(map(moved, upstreams, itertools.cycle(places[count:]))))
+        return list(map(brought_back, gradients, places[:count]))
 
     return placed_rule
 

@@ -67,7 +67,7 @@ class _Call(Body):
     def run(self, args: Any, kwargs: Any) -> Any:
         self.args, self.kwargs = args, kwargs
         inputs = [x for x in nest.flatten(args) if isinstance(x, Tensor)]
-        self.in_vmap = any(type(x._value) is Batched for x in inputs)
+        self.in_vmap = any(isinstance(x._value, Batched) for x in inputs)
         try:
             self.results = self._run_body(args)
         except (TypeError, ValueError):

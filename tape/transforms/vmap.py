@@ -82,7 +82,7 @@ class Batcher(Listener):
         wholes, is_batched = [], []
         for x in inputs:
             value = x._value if type(x) is Tensor else None
-            mine = type(value) is Batched and value.batcher is self
+            mine = isinstance(value, Batched) and value.batcher is self
             wholes.append(value.whole if mine else x)  # type: ignore[union-attr]
             is_batched.append(mine)
         if True not in is_batched and (inputs or not op.stateful):

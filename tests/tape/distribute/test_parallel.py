@@ -180,14 +180,25 @@ def custom_product(x, w):
     return x * w, lambda grad: (grad * w, grad * x)
 
 
+@gt.custom_gradient
+def numpy_product(x, w):
+    x, w = np.asarray(x), np.asarray(w)
+    return x * w, lambda grad: (np.asarray(grad) * w, np.asarray(grad) * x)
+
+
 def numpy_rule(op, grad):
     return [np.asarray(grad) * np.asarray(x) for x in op.inputs[::-1]]
 
 
 @pytest.mark.parametrize(
     "product",
-    [custom_product, gt.recompute_grad(np.multiply), new_op(np.multiply, numpy_rule)],
-    ids=["custom", "recomputed", "registered"],
+    [
+        custom_product,
+        numpy_product,
+        gt.recompute_grad(np.multiply),
+        new_op(np.multiply, numpy_rule),
+    ],
+    ids=["custom", "in NumPy", "recomputed", "registered"],
 )
 def test_users_rules_count_each_component_once(device, product):
     w = gt.Variable(3.0)
