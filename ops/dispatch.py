@@ -121,7 +121,10 @@ def _light_up_to(op: Op) -> int:
     """The bytes below which an op's plain kernel is the best, whatever else there is."""
     if op.kind == "linear" or op.name in ("Identity", "StopGradient", "Assign"):
         return LARGE
-    is_one_call = isinstance(op.kernel, np.ufunc | BuiltinFunctionType) or op.name in ("MatMul", "Relu")
+    is_one_call = isinstance(op.kernel, np.ufunc | BuiltinFunctionType) or op.name in (
+        "MatMul",
+        "Relu",
+    )
     return 4096 if is_one_call else 0
 
 

@@ -1,7 +1,8 @@
 """`Step`: one traced call, with what it takes to stand in for another."""
 
+import functools
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,12 @@ class Step:
             _maker(leaves[i], call.gives_arrays(bool(trace.reads))) for i in self._slots
         ]
         self._leaves = [None if _is_computed(x) else x for x in leaves]
-        self._skeleton = nest.pack(result, self._leaves)
-        self._is_bare = leaves[0] is result if len(leaves) == 1 else False
+        skeleton = nest.pack(result, self._leaves)
+        self._pack: Callable[[list[Any]], Any] = functools.partial(nest.pack, skeleton)
+        if nest.is_flat(result):
+            self._pack = type(result)
+        elif len(leaves) == 1 and leaves[0] is result:
+            self._pack = itemgetter(0)
         self._reads, self._writes = trace.reads, list(trace.writes)
         self._trainable = list(map(_trainable, self._reads))
         self._locks = [each._lock for each in sorted(self._writes, key=lambda each: each.serial)]
@@ -77,7 +82,7 @@ class Step:
             leaves[slot] = make(output)
         if OPEN:
             self._tell_other_threads(call, leaves)
-        return leaves[0] if self._is_bare else nest.pack(self._skeleton, leaves)
+        return self._pack(leaves)
 
     def _tell_other_threads(self, call: Call, leaves: list[Any]) -> None:
         if outputs := [x for x in leaves if type(x) is Tensor]:

@@ -85,7 +85,7 @@ def test_the_page_holds_no_folder_names():
 
 
 def test_a_tape_that_kept_too_little_blames_no_op():
-    x = gt.Variable(-np.ones(100))
+    x = gt.Variable(-np.ones(20_000))
     with gt.GradientTape() as tape, np.errstate(all="ignore"):
         y = np.sum(np.sqrt(x) + 1)
     html = tape.visualize(y, x).html

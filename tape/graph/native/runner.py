@@ -88,7 +88,9 @@ class Runner:
         for i, (value, example) in enumerate(zip(graph.inputs, examples, strict=True)):
             if value.shape:
                 dtype = np.dtype(value.dtype.char)
-                usable = value.size and all(n >= 0 and n % dtype.itemsize == 0 for n in example.strides)
+                usable = value.size and all(
+                    n >= 0 and n % dtype.itemsize == 0 for n in example.strides
+                )
                 strides = example.strides if usable else contiguous(value.shape, dtype.itemsize)
                 views[i] = self._give_slot(View(Buffer(0), dtype, value.shape, strides))
             else:
