@@ -1,4 +1,4 @@
-"""Jacobians, Hessians and per-example gradients against the peers: `python -m benchmarks.transforms`.
+"""The transforms against their peers: `python -m benchmarks.transforms`.
 
 Every library runs eagerly, in float32, and shows its best way for each workload: forward or
 reverse mode, and vectorised where it can be. Then come the cost of a jvp, and the memory that
@@ -219,13 +219,15 @@ def _compare(libraries: list[str], workloads: list[str], seconds: float) -> str:
                     cells[workload][library] = failure.status
     ratios = {workload: _speed_up(row) for workload, row in cells.items()}
     rows = [
-        [name, *[x if isinstance(x, str) else format_time(x) for x in row.values()]]
-        + [format_ratio(ratios[name])]
-        for name, row in cells.items()
+        [name, *map(_cell, row.values()), format_ratio(ratios[name])] for name, row in cells.items()
     ]
     mean = statistics.geometric_mean(ratios.values()) if all(ratios.values()) else None
     rows.append(["geometric mean", *[""] * len(libraries), format_ratio(mean)])
     return markdown_table(["workload", *libraries, "over the fastest peer"], rows)
+
+
+def _cell(outcome: float | str) -> str:
+    return outcome if isinstance(outcome, str) else format_time(outcome)
 
 
 def _speed_up(row: dict[str, Any]) -> float | None:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, repeat
 from typing import Any
 
+import numpy as np
+
 from gradtape.ops.tensor import Tensor
 
 IsLeaf = Callable[[Any], bool] | None
+_ARRAYS = frozenset({Tensor, np.ndarray})  # the usual leaves, known at a glance
 
 
 def _children(nest: Any, is_leaf: IsLeaf) -> Iterable[tuple[Any, Any]] | None:
@@ -39,12 +42,14 @@ def flatten(nest: Any, is_leaf: IsLeaf = None) -> list[Any]:
         return [nest]
     if is_flat(nest, is_leaf):
         return list(nest)
-    children = _children(nest, is_leaf)
-    if children is None:
+    if type(nest) in _ARRAYS or (children := _children(nest, is_leaf)) is None:
         return [nest]
     leaves = []
     for _, child in children:
-        leaves += flatten(child, is_leaf)
+        if type(child) in _ARRAYS:
+            leaves.append(child)
+        else:
+            leaves += flatten(child, is_leaf)
     return leaves
 
 
@@ -56,8 +61,7 @@ def pack(nest: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
 
 
 def _pack(nest: Any, leaves: Iterator[Any], is_leaf: IsLeaf) -> Any:
-    children = _children(nest, is_leaf)
-    if children is None:
+    if type(nest) in _ARRAYS or (children := _children(nest, is_leaf)) is None:
         return next(leaves)
     if isinstance(nest, (list, tuple)):
         items = [_pack(child, leaves, is_leaf) for child in nest]

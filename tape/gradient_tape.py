@@ -162,6 +162,14 @@ class GradientTape:
         # So far the examples lie along the source's first axis.
         return result if result is None else moveaxis(result, target.ndim - 1, 0)
 
+    def _second_order(
+        self, work: Any, target: Tensor, sources: list[Tensor], directions: list[Tensor]
+    ) -> list[Tensor | None]:
+        """For `hessian` and `hvp`: a function from `second_order`, run on this tape."""
+        self._check_finite([target], sources)
+        entries = 0 if directions else sum([x.size for x in sources]) ** 2
+        return self._spend(tape_jacobian.carry_out, [target], sources, directions, work, entries)  # type: ignore[no-any-return]
+
     def why_none(self, target: Any, source: Tensor) -> str | None:
         """Where the path from a source to a target broke, or None if it is whole."""
         targets = tensor_leaves(target, "why_none", "target")

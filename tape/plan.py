@@ -1,8 +1,8 @@
 """What a backward pass starts from: the records that matter, and a seed for each target."""
 
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,10 @@ class Plan(NamedTuple):
     targets: list[int]
     sources: list[list[int]]  # a variable has one id for each value that was read from it
     registry: GradientRegistry
+
+
+# What carries out a plan, given its seeds: the backward sweep, or something built from sweeps.
+Work: TypeAlias = Callable[[Plan, Sequence[Tensor]], list[Tensor | None]]
 
 
 def downstream(

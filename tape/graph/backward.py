@@ -9,6 +9,7 @@ from gradtape.graph.trace import Trace
 from gradtape.ops.listeners import current, using
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, next_id, wrap
+from gradtape.plan import Work
 from gradtape.tape import Tape
 
 
@@ -20,6 +21,7 @@ def trace_backward(
     given: bool,
     lifted: Collection[int],
     values: list[Any],
+    work: Work | None = None,
 ) -> tuple[list[Tensor | None], tuple[Program, list[int]] | None]:
     """The gradients, and a program for them with the position in `values` of each of its inputs.
 
@@ -59,7 +61,7 @@ def trace_backward(
     ]
 
     with using(current().plus(trace)):
-        gradients = backward(plan._replace(operations=operations), seeds)
+        gradients = (work or backward)(plan._replace(operations=operations), seeds)
     if trace.doubt or trace.reads or trace.writes:
         return gradients, None
     trace.graph.outputs = [trace.value_of(each) for each in gradients if each is not None]

@@ -16,6 +16,7 @@ from gradtape.graph.picking import picker
 from gradtape.ops.listeners import current
 from gradtape.ops.op import OPS
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, wrap
+from gradtape.plan import Work
 from gradtape.settings import settings
 from gradtape.tape import Tape
 
@@ -115,9 +116,13 @@ class HotTapes:
         sources: list[Tensor],
         seeds: list[Tensor],
         given: bool,
+        work: Work | None = None,
     ) -> Gradients:
-        """What the tape's own sweep would give. `given` says that the seeds are not just ones."""
-        structure, outline, values = self._recognise(tape, targets, sources, seeds, given)
+        """What the tape's own sweep would give. `given` says that the seeds are not just ones.
+
+        `work` replaces that sweep, to make Jacobians say. Equal works must do the same.
+        """
+        structure, outline, values = self._recognise(tape, targets, sources, seeds, (given, work))
         if self._ops:
             self._ops.note_step(was_hot=bool(structure and structure.compiled))
         if structure and (compiled := structure.compiled):
@@ -134,9 +139,9 @@ class HotTapes:
             structure.countdown -= 1
             if structure.countdown == 0:
                 return self._compile(
-                    structure, outline, tape, targets, sources, seeds, given, values
+                    structure, outline, tape, targets, sources, seeds, given, work, values
                 )
-        gradients = tape.backward(tape.plan(targets, sources), seeds)
+        gradients = (work or tape.backward)(tape.plan(targets, sources), seeds)
         if structure and not structure.compiled:
             structure.connected = [gradient is not None for gradient in gradients]
         return gradients
@@ -147,7 +152,7 @@ class HotTapes:
         targets: list[Tensor],
         sources: list[Tensor],
         seeds: list[Tensor],
-        given: bool,
+        task: Any,
     ) -> tuple[Structure | None, Outline | None, list[Any]]:
         self._novelties += 1
         if self._novelties > _PATIENCE and self._novelties % _GLANCE:
@@ -163,7 +168,7 @@ class HotTapes:
             [position(target.id) for target in targets],
             [tuple(map(position, tape.ids_of(x))) for x in sources],
         )
-        key = names, wiring, tuple(map(len, inputs)), tuple(ends[0]), tuple(ends[1]), given
+        key = names, wiring, tuple(map(len, inputs)), tuple(ends[0]), tuple(ends[1]), task
         values = [*chain.from_iterable(inputs), *chain.from_iterable(outputs)]
         values += [seed._value for seed in seeds]
         if "CustomGradient" in names or "Recompute" in names or None in ends[0]:
@@ -192,12 +197,13 @@ class HotTapes:
         sources: list[Tensor],
         seeds: list[Tensor],
         given: bool,
+        work: Work | None,
         values: list[Any],
     ) -> Gradients:
         from gradtape.graph.backward import trace_backward
 
         gradients, compiled = trace_backward(
-            tape, targets, sources, seeds, given, outline.lifted, values
+            tape, targets, sources, seeds, given, outline.lifted, values, work
         )
         # Inside a graph, a user's rule that returns None gives zeros instead.
         if compiled and structure.connected == [gradient is not None for gradient in gradients]:
@@ -214,7 +220,7 @@ class HotTapes:
                     oldest.compiled = None
                     oldest.countdown = oldest.wait = 4 * oldest.wait
             return gradients
-        return tape.backward(tape.plan(targets, sources), seeds)
+        return (work or tape.backward)(tape.plan(targets, sources), seeds)
 
 
 def _recall(cache: "OrderedDict[Any, Any]", key: Any, limit: int, make: Callable[[], Any]) -> Any:

@@ -1,5 +1,6 @@
 """What the transforms share: taking plain NumPy in, and handing plain NumPy back."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from gradtape.ops import buffers, nest
 from gradtape.ops.listeners import current
-from gradtape.ops.tensor import Tensor, is_trainable
-from gradtape.ops.values import array, as_tensor, matching
+from gradtape.ops.op import Shape
+from gradtape.ops.tensor import Tensor, is_trainable, wrap
+from gradtape.ops.values import array, as_tensor, matching, zeros
 
 Argnums: TypeAlias = int | Sequence[int]
 
@@ -79,25 +81,36 @@ def split_aux(result: Any, has_aux: bool, call: str) -> tuple[Any, Any]:
 def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
     """The result as plain NumPy, if no tensor came in and nobody is listening.
 
-    `fresh` is the part of it whose memory nobody else holds, so that it needs no copy.
+    `fresh` is the part of it whose tensors nobody else holds, so that it may need no copy.
     """
     if current().active() or any(isinstance(x, Tensor) for x in nest.flatten(arguments)):
         return result
     spare = {id(x) for x in nest.flatten(fresh)}
-    handed_out: set[int] = set()  # two gradients may be views of one array
 
     def plain(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        value = x._value
-        if value.nbytes >= buffers.LARGE and id(x) in spare and value.flags.writeable:
-            owner = value.base if type(value.base) is np.ndarray else value
-            if id(owner) not in handed_out and owner.nbytes == value.nbytes:
-                handed_out.add(id(owner))
-                return value
-        return np.array(value)[()] if x.ndim == 0 else np.array(value)
+        if id(x) in spare and x.nbytes >= buffers.LARGE and _owns_its_memory(x):
+            return x._value
+        return np.array(x._value)[()] if x.ndim == 0 else np.array(x._value)
 
     return nest.map_leaves(plain, result)
+
+
+def _owns_its_memory(x: Tensor) -> bool:
+    """Whether no other array or tensor can see these values. Two gradients may share theirs."""
+    # Each count is one for the owner, and one for the call that asks.
+    if sys.getrefcount(x._value) != 2 or not x._value.flags.writeable:
+        return False
+    if x._value.base is None:
+        return True
+    is_whole = type(x._value.base) is np.ndarray and x._value.base.nbytes == x.nbytes
+    return is_whole and sys.getrefcount(x._value.base) == 2
+
+
+def or_zeros(derivative: Tensor | None, shape: Shape, source: Tensor) -> Tensor:
+    """A derivative by a source, with zeros where there is no path."""
+    return wrap(zeros(shape, source.dtype)) if derivative is None else derivative
 
 
 def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, Any]:

@@ -14,9 +14,11 @@ from gradtape.transforms.arguments import (
     as_results,
     choose,
     like_arguments,
+    or_zeros,
     primals_and_tangents,
     split_aux,
 )
+from gradtape.transforms.second_order import hessian_times
 
 
 def value_and_grad(
@@ -103,7 +105,10 @@ def hvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     inputs, directions = primals_and_tangents(primals, tangents, "hvp")
     with GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(inputs)
-        gradient = grad(f, range(len(inputs)))(*inputs)
-    # A Hessian is symmetric, so weighting the gradient by the direction gives the product.
-    product = tape.gradient(gradient, inputs, directions, "zero")
+        value = _real_scalar(f(*inputs))
+    sources = nest.flatten(inputs)
+    found = tape._second_order(hessian_times, value, sources, nest.flatten(directions))
+    product = nest.pack(
+        inputs, [or_zeros(y, x.shape, x) for y, x in zip(found, sources, strict=True)]
+    )
     return like_arguments(product if len(inputs) > 1 else product[0], (primals, tangents), product)

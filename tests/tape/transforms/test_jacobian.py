@@ -5,6 +5,7 @@ import pytest
 from support import assert_close
 
 import gradtape as gt
+from gradtape.graph.hot import hot_tapes
 from gradtape.transforms import tape_jacobian
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -177,3 +178,55 @@ def test_batch_jacobian_can_be_differentiated():
         return tape.batch_jacobian(y, x).sum()
 
     assert_close(gt.grad(f)(X), 6 * X)
+
+
+def test_the_hessian_of_a_vector():
+    expected = np.zeros((2, 3, 3))
+    expected[0, 0, 0], expected[1, 1, 2], expected[1, 2, 1] = 6 * X[0], 1, 1
+    assert_close(gt.hessian(lambda x: np.stack([x[0] ** 3, x[1] * x[2]]))(X), expected)
+
+
+def safe_root(x, scale):
+    with np.errstate(invalid="ignore"):
+        return scale * np.where(x > 0, np.sqrt(x), 0)
+
+
+def root_slopes(x, factor, power):
+    return np.diag([factor * each**power if each > 0 else 0 for each in x])
+
+
+REPEATED = {
+    "rows": (lambda x, s: gt.jacobian(safe_root)(x, s), 0.5, -0.5),
+    "columns": (
+        lambda x, s: gt.jacobian(lambda x: np.stack([safe_root(x, s)] * 2))(x)[1],
+        0.5,
+        -0.5,
+    ),
+    "hessian": (lambda x, s: gt.hessian(lambda x: safe_root(x, s).sum())(x), -0.25, -1.5),
+    "hvp": (
+        lambda x, s: np.diag(gt.hvp(lambda x: safe_root(x, 1).sum(), x, s + 0 * x)),
+        -0.25,
+        -1.5,
+    ),
+}
+
+
+@pytest.mark.parametrize("derivative, factor, power", REPEATED.values(), ids=REPEATED.keys())
+def test_a_repeated_call_is_compiled_and_follows_its_values(derivative, factor, power):
+    hot_tapes.clear()
+    for step in range(14):
+        x, scale = rng.uniform(1, 2, 3), 1.0 + step
+        x[0] *= -1 if step == 11 else 1  # a discarded NaN, which the program has never seen
+        assert_close(derivative(x, scale), root_slopes(x, scale * factor, power))
+    assert len(hot_tapes._compiled) == 1
+
+
+def test_writing_to_a_large_result_of_a_compiled_pass_changes_nothing_else():
+    weights = gt.constant(np.ones(20_000))
+    for _ in range(12):
+        for result in (
+            gt.grad(lambda x: np.sum(x * weights))(np.ones(20_000)),
+            gt.jacobian(np.positive)(np.ones(120)),
+        ):
+            assert result.max() == 1
+            result[:] = 5
