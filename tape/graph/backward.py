@@ -66,4 +66,5 @@ def trace_backward(
         return gradients, None
     trace.graph.outputs = [trace.value_of(each) for each in gradients if each is not None]
     program = Program(trace.graph, [values[place] for place in positions])
+    del program.graph  # nobody will ask for its source, and a long tape's graph is large
     return gradients, (program, [positions[i] for i in program.used])

@@ -88,7 +88,7 @@ def _compiled(op: Op, values: Sequence[Any], attrs: Attrs) -> Runner | None:
     node = Node(op, inputs, dict(attrs), outputs)
     if not is_native(node):
         return None
-    runner = Runner(Graph(inputs, [node], outputs), values, lend_scratch=True)
+    runner = Runner(Graph(inputs, [node], outputs), values)
     return None if runner.calls_numpy else runner
 
 

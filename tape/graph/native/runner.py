@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from gradtape.graph.native.lowering import lower
 from gradtape.graph.native.machine import compile_kernels
 from gradtape.graph.native.memory import plan_arena
 from gradtape.graph.native.schedule import Outside, Schedule
-from gradtape.graph.native.workspace import Workspace, array_like, forms_table
+from gradtape.graph.native.workspace import Workspace, array_like, forms_table, shared_arena
 from gradtape.graph.picking import picker
 from gradtape.ops import buffers
 from gradtape.ops.dispatch import run_kernel
@@ -32,14 +33,18 @@ class _Run(NamedTuple):
     parallel: bool
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.spaces: list[Workspace] = []
+
+
 class Runner:
     """Call it with a graph's inputs to get the graph's results.
 
     Slot 0 is the arena. The others are arrays: inputs, large results, and constants.
     """
 
-    def __init__(self, graph: Graph, examples: Sequence[Any], lend_scratch: bool = False) -> None:
-        """With `lend_scratch`, large temporaries come from the shared pool, not from the arena."""
+    def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
         self._outputs, self._count = len(graph.outputs), len(graph.results)
         graph = lower(graph)
         self._required = list(graph.guards.values())
@@ -53,9 +58,6 @@ class Runner:
         for view in schedule.results:
             if _fills_own_buffer(view) and view.is_contiguous and view.buffer.nbytes >= _COPIED:
                 self._give_slot(view._replace(dtype=np.dtype(view.dtype.char)))
-        for view in [x for step in schedule.steps for x in step.views] if lend_scratch else ():
-            if view.buffer.slot == 0 and view.buffer.nbytes >= buffers.LARGE:
-                self._give_slot(View(view.buffer, np.dtype(np.uint8), (view.buffer.nbytes,), (1,)))
         self._fresh = [(x.shape, x.dtype) for x in self._bound[first_fresh:]]
         self._results = [
             view.buffer.slot - 1
@@ -73,7 +75,7 @@ class Runner:
         self._plan = self._link(schedule.steps)
         self._parallel = any(type(step) is _Run and step.parallel for step in self._plan)
         self.calls_numpy = any(type(step) is Outside for step in self._plan)
-        self._idle: list[Workspace] = []
+        self._idle = _PerThread()
 
     def _give_slot(self, view: View) -> View:
         self._bound.append(view)
@@ -136,7 +138,8 @@ class Runner:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs as arrays, followed by the guards as Python numbers."""
-        space = self._idle.pop() if self._idle else self._workspace()  # one for each thread
+        idle = self._idle.spaces
+        space = idle.pop() if idle else self._workspace()
         for pack, pick in space.packs:
             pack[:] = pick(inputs)
         arrays = self._arrays(inputs) + self._constants
@@ -156,7 +159,7 @@ class Runner:
             else take()
             for take in space.takes
         ]
-        self._idle.append(space)
+        idle.append(space)
         if not self._required:
             return results
         if results[self._count :] != self._required:
@@ -166,7 +169,13 @@ class Runner:
     def _workspace(self) -> Workspace:
         # Where NumPy has a part, the first call only binds the arrays.
         rows = (0, 0) if self.calls_numpy or not self._plan else self._plan[0][:2]
-        space = Workspace(self._arena_size, self._forms, len(self._bound), rows)
+        # Machine code runs to its end with nothing in between, so all of it can share one arena.
+        arena = (
+            buffers.aligned_bytes(self._arena_size)
+            if self.calls_numpy
+            else shared_arena(self._arena_size)
+        )
+        space = Workspace(arena, self._forms, len(self._bound), rows)
         space.packs = [(space.array(view, ()), pick) for view, pick in self._packs]
         for i, result in enumerate(self._results):
             is_guard = i >= self._outputs

@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 
-from gradtape.graph.native.machine import compile_module, cores
+from gradtape.graph.native.machine import compiler, cores
 from gradtape.ops.buffers import aligned_bytes
 
 _HEADER = object.__basicsize__
@@ -214,7 +214,7 @@ declare i64 @llvm.smin.i64(i64, i64)
 declare i32 @sched_yield()
 """
 
-_engine = compile_module(
+_engine = compiler.load(
     _SOURCE.replace("sched_yield", "SwitchToThread") if os.name == "nt" else _SOURCE
 )
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_engine))  # helpers may still be in it at exit
@@ -224,6 +224,7 @@ bind_and_run = ctypes.CFUNCTYPE(ctypes.c_int64, *[_ADDRESS] * 3)(
 )
 run = ctypes.CFUNCTYPE(None, *[_ADDRESS] * 4)(_engine.get_function_address("run"))
 _help = ctypes.CFUNCTYPE(None, _ADDRESS)(_engine.get_function_address("help"))
+_this_core = ctypes.PyDLL(None).sched_getcpu if hasattr(os, "sched_setaffinity") else None
 
 
 class Helpers:
@@ -234,6 +235,8 @@ class Helpers:
         self._memory = aligned_bytes(64).view(np.int64)
         self._memory[:] = 0
         self.job = self._memory.ctypes.data
+        self._threads: list[threading.Thread] = []
+        self._callers_core = -1
         self._bells: list[threading.Lock] | None = None
 
     def wake(self) -> None:
@@ -241,9 +244,16 @@ class Helpers:
         if self._bells is None:
             self._bells = [threading.Lock() for _ in range(cores() - 1)]
             for bell in self._bells:
-                threading.Thread(
+                thread = threading.Thread(
                     target=self._serve, args=(bell,), name="gradtape", daemon=True
-                ).start()
+                )
+                thread.start()
+                self._threads.append(thread)
+        if _this_core and (core := _this_core()) != self._callers_core:
+            # Linux may leave two threads that yield on one core for seconds, with another idle.
+            self._callers_core, allowed = core, os.sched_getaffinity(0)
+            for thread in self._threads:
+                os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
         self._memory[4] = _IDLE_SPINS
         for bell in self._bells:
             if bell.locked():

@@ -1,6 +1,8 @@
 """`Workspace`: the memory of one run, and NumPy's way into it."""
 
 import functools
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +13,23 @@ from gradtape.graph.graph import Mismatch, expect
 from gradtape.graph.native.layout import View
 from gradtape.ops.buffers import aligned_bytes
 
+_this_thread = threading.local()
+
+
+def shared_arena(nbytes: int) -> Any:
+    """This thread's latest arena, if it is still in use and large enough; else a new one."""
+    arena = getattr(_this_thread, "arena", lambda: None)()
+    if arena is None or arena.nbytes < nbytes:
+        arena = aligned_bytes(nbytes)
+        _this_thread.arena = weakref.ref(arena)
+    return arena
+
 
 class Workspace:
     """An arena, and the table of addresses through which kernels find their operands."""
 
-    def __init__(self, arena_size: int, forms: Any, arrays: int, rows: tuple[Any, ...]) -> None:
-        self._arena = aligned_bytes(arena_size)
+    def __init__(self, arena: Any, forms: Any, arrays: int, rows: tuple[Any, ...]) -> None:
+        self._arena = arena
         self._slots = np.zeros(1 + arrays, np.int64)
         self._slots[0] = self._arena.ctypes.data
         self.slots = self._slots.ctypes.data
