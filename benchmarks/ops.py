@@ -99,9 +99,9 @@ def enlarged(sample, elements):
                 ]
                 args = list(map(stretched, sample.args, shapes, [rng] * len(shapes)))
                 results = float_results(sample.expected(*args))
-                if sample.reference:  # which may be written for the sample's own shapes only
-                    ours = float_results(sample(*map(gt.constant, args)))
-                    np.testing.assert_equal([x.shape for x in ours], [x.shape for x in results])
+                # A reference may be written for the sample's own shapes only.
+                ours = float_results(sample(*map(gt.constant, args)))
+                np.testing.assert_equal([x.shape for x in ours], [x.shape for x in results])
             except Exception:  # the sample does not accept this kind of shape
                 break
             if not all(np.isfinite(x).all() for x in results):
@@ -184,6 +184,7 @@ def measure(sample, elements, seconds, single):
     """Return a sample's row, or None if it cannot be stretched to that size."""
     args, size = sample.args, max(x.size for x in sample.args)
     if elements:
+        print(sample.name, file=sys.stderr)  # all of them together take minutes
         args, size = enlarged(sample, elements)
         if size < elements / 100:
             return None
@@ -194,7 +195,7 @@ def measure(sample, elements, seconds, single):
     seeds = [rng.uniform(1, 2, x.shape).astype(x.dtype) for x in expected]
     calls = [functools.partial(sample.expected, *args), gradtape_step(sample, args, seeds)]
     calls += torch_steps(sample, args, seeds, expected) or ()
-    return Row(sample.name, size, *[median_time(call, seconds, warm_up=3) for call in calls])
+    return Row(sample.name, size, *[median_time(call, seconds) for call in calls])
 
 
 def report(rows, worst):
@@ -234,7 +235,7 @@ def discard_check(seconds, scale):
         with mock.patch.object(discarded, "any_nan", wraps=discarded.any_nan) as check:
             backward()
         alone = median_time(functools.partial(discarded.any_nan, *check.call_args.args), seconds)
-        whole = median_time(backward, seconds, warm_up=2)
+        whole = median_time(backward, seconds)
         rows.append([case.label, *map(format_time, (whole, alone)), f"{alone / whole:.1%}"])
     return markdown_table(["workload", "backward pass", "the check", "share"], rows)
 
