@@ -8,7 +8,7 @@ import numpy as np
 from gradtape.devices.device import HOST
 from gradtape.devices.placer import moved, placer, scoped
 from gradtape.distribute.fusion import buffer_of
-from gradtape.distribute.world import World, rank, size, world
+from gradtape.distribute.world import World, rank, size, wait, world
 from gradtape.graph.stages import Once
 from gradtape.nn.module import find
 from gradtape.ops import nest, placement
@@ -63,13 +63,14 @@ def _average_kernel(examples: Any, *arrays: Any, present: tuple[bool, ...]) -> t
         if uneven.any():
             raise ValueError(
                 "The latest shard gave the ranks different numbers of rows, so a plain average "
-                "would be wrong. Pass examples=len(x) to DistributedGradientTape or average."
+                "would be wrong. Pass examples=len(x) to DistributedGradientTape or average, or "
+                "examples=1 to count all ranks alike."
             )
         counts = np.ones(job.size)
     _check_counts(counts)
     anywhere = np.array(present)
     if not complete.any():
-        job.everyone.Allreduce(job.mpi.IN_PLACE, anywhere, job.mpi.LOR)
+        wait(job.everyone.Iallreduce(job.mpi.IN_PLACE, anywhere, job.mpi.LOR))
     with np.errstate(all="ignore"):  # a warning could raise, on one rank alone
         averages = buffer_of(job).weighted_sums(arrays, float(counts[job.rank] / counts.sum()))
     return anywhere | complete.any(), *averages
@@ -88,7 +89,7 @@ def _broadcast_kernel(*arrays: Any, root: int) -> tuple[Any, ...]:
     job, copies = _job(), [np.array(x, order="C") for x in arrays]
     job.meet(f"a broadcast from rank {root} of {_forms(copies)}")
     for copy in copies:
-        job.everyone.Bcast(copy.reshape(-1).view(np.uint8), root)
+        wait(job.everyone.Ibcast(copy.reshape(-1).view(np.uint8), root))
     return tuple(copies)
 
 

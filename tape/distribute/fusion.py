@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradtape.distribute.world import World
+from gradtape.distribute.world import World, wait
 from gradtape.ops import buffers
 
 HOST_BYTES = 16 * 2**20  # shared memory on each host; containers often have only 64 MiB
@@ -66,7 +66,7 @@ class Buffer:
         self._wait()
         if self._has_other_hosts:
             if self._is_first:
-                self._firsts.Allreduce(self._mpi.IN_PLACE, rows[0, :used])
+                wait(self._firsts.Iallreduce(self._mpi.IN_PLACE, rows[0, :used]))
             self._wait()
         for i, part, place in pieces:
             sums[i][part] = rows[0, place]
@@ -75,7 +75,7 @@ class Buffer:
     def _wait(self) -> None:
         """Wait until every rank of this host is here, and can see what the others wrote."""
         self._window.Sync()
-        self._host.Barrier()
+        wait(self._host.Ibarrier())
         self._window.Sync()
 
 

@@ -1,11 +1,13 @@
 """The processes of an MPI job: joining them, keeping them in step, and ending them together."""
 
 import atexit
+import contextlib
 import functools
+import io
 import os
 import sys
 import zlib
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,13 @@ _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP
 _RANKS = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _THE_END = "the end of its script"
+_give_way = getattr(os, "sched_yield", lambda: None)
+
+
+def wait(request: Any) -> None:
+    """Wait for a collective. MPI's own wait spins, and starves any rank that shares the core."""
+    while not request.Test():
+        _give_way()
 
 
 class World:
@@ -37,7 +46,7 @@ class World:
         """
         mine, rows = np.zeros(4), np.empty((self.size, 4))
         mine[: 1 + len(numbers)] = zlib.crc32(action.encode()), *numbers
-        self.everyone.Allgather(mine, rows)
+        wait(self.everyone.Iallgather(mine, rows))
         if (rows[:, 0] != mine[0]).any():
             actions = self.everyone.allgather(action)
             other = next(i for i, each in enumerate(actions) if each != actions[0])
@@ -48,23 +57,25 @@ class World:
             )
         return rows[:, 1 : 1 + len(numbers)]
 
-    def _abort(self, kind: Any, error: Any, traceback: Any) -> NoReturn:
+    def _abort(self, kind: Any, error: Any, traceback: Any) -> None:
+        if not self._is_running():
+            return self._report(kind, error, traceback)  # type: ignore[no-any-return]
         try:
-            if os.getpid() == self._process:
-                error.add_note(
-                    f"This happened on rank {self.rank} of {self.size}, and ends the job."
-                )
-            self._report(kind, error, traceback)
+            error.add_note(f"This happened on rank {self.rank} of {self.size}, and ends the job.")
+            # In one piece, since other ranks may be writing theirs.
+            with contextlib.redirect_stderr(io.StringIO()) as report:
+                self._report(kind, error, traceback)
+            print(report.getvalue(), end="", file=sys.stderr, flush=True)
             sys.stdout.flush()
-            sys.stderr.flush()
         finally:
-            if os.getpid() == self._process and not self.mpi.Is_finalized():
-                self.everyone.Abort(1)
-            os._exit(1)
+            self.everyone.Abort(1)
+
+    def _is_running(self) -> bool:
+        return os.getpid() == self._process and not self.mpi.Is_finalized()  # not in a fork
 
     def _finish(self) -> None:
         """A rank that exits early meets the others here, and not in their next collective."""
-        if os.getpid() == self._process and not self.mpi.Is_finalized():
+        if self._is_running():
             try:
                 self.meet(_THE_END)
             except RuntimeError as error:
