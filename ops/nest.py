@@ -14,6 +14,12 @@ IsLeaf = Callable[[Any], bool] | None
 _ARRAYS = frozenset({Tensor, np.ndarray})  # the usual leaves, known at a glance
 
 
+def _rank(key: Any) -> tuple[int, Any]:
+    if isinstance(key, Tensor):  # not by its text, which changes with a variable's value
+        return 2, getattr(key, "serial", key.id)
+    return (0, key) if type(key) is int else (1, str(key))
+
+
 def _children(nest: Any, is_leaf: IsLeaf) -> Iterable[tuple[Any, Any]] | None:
     """A container's (key, child) pairs, or None for a leaf."""
     if is_leaf and is_leaf(nest):
@@ -22,8 +28,7 @@ def _children(nest: Any, is_leaf: IsLeaf) -> Iterable[tuple[Any, Any]] | None:
         return enumerate(nest)
     if isinstance(nest, dict):
         # Sorted, so that dicts which are equal also flatten alike.
-        keys = sorted(nest, key=lambda key: (0, key) if type(key) is int else (1, str(key)))
-        return [(key, nest[key]) for key in keys]
+        return [(key, nest[key]) for key in sorted(nest, key=_rank)]
     if hasattr(type(nest), "__dataclass_fields__"):
         return [(field.name, getattr(nest, field.name)) for field in dataclasses.fields(nest)]
     return None
