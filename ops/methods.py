@@ -10,7 +10,7 @@ from gradtape.ops.indexing import Updates, take_index
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import array_function, array_ufunc
-from gradtape.ops.tensor import Tensor
+from gradtape.ops.tensor import BORROWED, Tensor
 from gradtape.ops.values import cast, identity
 
 Method = Callable[..., Any]
@@ -44,6 +44,19 @@ _AS_IN_NUMPY = (
 def _reflected(operator: Method) -> Method:
     def method(self: Tensor, other: Array) -> Array:
         return operator(other, self)
+
+    return method
+
+
+def _augmented(operator: Method) -> Method:
+    def method(self: Tensor, other: Array) -> Array:
+        if self.id in BORROWED:
+            raise TypeError(
+                "An operator such as x -= step got an array that was passed to a gt.function, "
+                "which cannot change it in place. Write x = x - step and return x, or keep it in a "
+                "gt.Variable."
+            )
+        return operator(self, other)
 
     return method
 
@@ -112,6 +125,7 @@ def copy(self: Tensor, order: str = "C") -> Array:
 _METHODS: dict[str, Any] = {
     **{f"__{name}__": operator for name, operator in _ARITHMETIC.items()},
     **{f"__r{name}__": _reflected(operator) for name, operator in _ARITHMETIC.items()},
+    **{f"__i{name}__": _augmented(op) for name, op in _ARITHMETIC.items() if name != "divmod"},
     **{name: _numpy_method(name) for name in _AS_IN_NUMPY.split()},
     **{name: _in_place(name, rewrite) for name, rewrite in _IN_PLACE.items()},
     "__lt__": elementwise.less,

@@ -13,6 +13,7 @@ from gradtape.ops.op import Array, Shape
 # Ids are never reused, unlike id(), so a record cannot mistake a new tensor for a dead one.
 next_id = itertools.count(1).__next__
 NO_ID = 0  # stands for an input that is a plain array or number
+BORROWED: set[int] = set()  # ids of the tensors that stand for a caller's arrays in gt.function
 PYTHON_NUMBERS = (bool, int, float, complex)
 
 

@@ -100,7 +100,8 @@ class Variable(Tensor):
             return given
         if is_python_integers(value, given) and self.dtype.kind != "b":
             return np.array(value, self.dtype)  # which refuses those that do not fit
-        if isinstance(value, Tensor) or not np.can_cast(given.dtype, self.dtype, "same_kind"):
+        is_strict = isinstance(value, Tensor) and not value.weak
+        if is_strict or not np.can_cast(given.dtype, self.dtype, "same_kind"):
             raise ValueError(
                 f"Variable.{call} got {given.dtype} for a {self.dtype} variable. Convert it with "
                 f".astype(np.{self.dtype})."

@@ -24,7 +24,7 @@ def run_foreign_rule(
     if any(listener.keeps_rules_opaque for listener in stack.listeners):
         return as_opaque_op(op, rule, upstreams)
     try:
-        with using(stack.plus(_NoExits())):
+        with using(stack.plus(NoExits())):
             tensors = [None if each is None else as_tensor(each) for each in upstreams]
             return _checked(op, rule.backward(op, *tensors))  # type: ignore[misc]
     except Exception:
@@ -80,7 +80,7 @@ def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -
     return [by_input.get(i) for i in range(inputs_end)]
 
 
-class _NoExits(Listener):
+class NoExits(Listener):
     """Refuses `.item()` and its kin, which inside a rule would zero a higher derivative."""
 
     def handle(self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack) -> Any:

@@ -1,53 +1,59 @@
 """Running a compiled function's own Python: under a trace, or eagerly."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtape.graph.signature import Call
+from gradtape.graph.signature import Call, parts_of, same_objects, unpack
+from gradtape.graph.stages import UNCLAIMED, Once
 from gradtape.graph.step import Step, as_array
-from gradtape.graph.trace import Trace
+from gradtape.graph.trace import DISTURBED, Trace
 from gradtape.graph.witness import Witness
-from gradtape.ops import nest
+from gradtape.ops import nest, random
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.listeners import Listener, Stack, current, using
 from gradtape.ops.number import Number
 from gradtape.ops.op import Array, Attrs, Op
-from gradtape.ops.tensor import Tensor
+from gradtape.ops.tensor import Tensor, unwrap
 from gradtape.ops.variable import Variable
 
-_RETURNABLE = (
-    Tensor,
-    np.ndarray,
-    np.generic,
-    np.dtype,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    type(None),
-)
+_IMMUTABLE = (Tensor, np.generic, np.dtype, int, float, complex, str, bytes, type(None))
 
 
-class _Transaction(Listener):
-    """Puts back the variables that a call assigned, if the call fails."""
+class Transaction(Listener):
+    """A block that puts back the variables that it assigned, if it fails."""
 
     passive = True
 
     def __init__(self) -> None:
-        self.before: dict[Variable, Tensor] = {}
         self.read_variables = False
+        self._before: dict[Variable, Tensor] = {}
+        self._after: dict[Variable, Tensor] = {}
 
-    def run(self, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        try:
-            with using(current().plus(self)):
-                return f(*args, **kwargs)
-        except BaseException:
-            for variable, snapshot in self.before.items():
-                variable._snapshot = snapshot
-            raise
+    def __enter__(self) -> "Transaction":
+        self._block = using(current().plus(self))
+        self._block.__enter__()
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        self._block.__exit__()
+        if failure:
+            self.undo(partly=True)
+
+    def undo(self, partly: bool = False) -> bool:
+        """Put all the variables back, unless another thread has assigned to one of them since."""
+        with contextlib.ExitStack() as locks:
+            for variable in sorted(self._after, key=lambda each: each.serial):
+                locks.enter_context(variable._lock)
+            ours = [x for x, snapshot in self._after.items() if x._snapshot is snapshot]
+            if len(ours) < len(self._after) and not partly:
+                return False
+            for variable in ours:
+                variable._snapshot = self._before[variable]
+        self._before, self._after = {}, {}
+        return True
 
     def handle(self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack) -> Any:
         return hand_to(outer, op, inputs, attrs)
@@ -59,45 +65,152 @@ class _Transaction(Listener):
         self.read_variables = True
 
     def on_assign(self, variable: Variable, snapshot: Tensor) -> None:
-        self.before.setdefault(variable, variable._snapshot)
+        if variable._snapshot is not self._after.get(variable):  # else it is this block's own
+            self._before[variable] = variable._snapshot
+        self._after[variable] = snapshot
+
+
+def run_in_place(f: Callable[..., Any], call: Call) -> Any:
+    """The call's result as tensors, with every op shown to whoever is listening."""
+    with call.tensors() as (args, kwargs, _), Transaction():
+        return f(*args, **kwargs)
 
 
 def run_eagerly(f: Callable[..., Any], call: Call) -> Any:
     """The call's result, with no graph."""
-    transaction = _Transaction()
-    with call.tensors() as (args, kwargs, _):
-        result = transaction.run(f, args, kwargs)
+    with call.tensors() as (args, kwargs, _), Transaction() as transaction:
+        result = f(*args, **kwargs)
     return _for_caller(result, call.gives_arrays(transaction.read_variables))
 
 
-def trace_step(f: Callable[..., Any], call: Call) -> tuple[Any, Step | None, str | None]:
-    """The call's result, and a step that can replay it or else the reason why none can."""
-    trace = Trace(is_witnessed=True)
-    with call.tensors(traced=True) as (args, kwargs, inputs):
-        for tensor in inputs:
-            trace.add_input(tensor.id, tensor._value)
-        settings = [x for x in nest.flatten((args, kwargs)) if not isinstance(x, Tensor)]
-        form = nest.structure((args, kwargs)), list(map(id, nest.flatten((args, kwargs))))
-        with Witness(f, settings) as witness, using(current().plus(trace)):
-            result = _Transaction().run(f, args, kwargs)
-        doubt = witness.doubt or trace.doubt
-        if form != (nest.structure((args, kwargs)), list(map(id, nest.flatten((args, kwargs))))):
-            doubt = "it changes a container that it is passed"
+class Traced(NamedTuple):
+    """What came of tracing a call."""
 
-    for leaf in nest.flatten(result):
-        if not isinstance(leaf, _RETURNABLE):
-            doubt = doubt or f"it returns a {type(leaf).__name__}, which a graph cannot make"
-    examples = [*call.values, *[variable._value for variable in trace.reads]]
-    step = None if doubt else Step(trace, witness, call, result, examples)
-    return _for_caller(result, call.gives_arrays(bool(trace.reads))), step, doubt
+    result: Any
+    step: Step | None = None
+    doubt: str | None = None  # why there is no step
+    pinned: Sequence[int] = ()  # the positions of numbers that the function needs as they are
 
 
-def _for_caller(result: Any, gives_arrays: bool) -> Any:
-    def converted(leaf: Any) -> Any:
-        if type(leaf) is Number:
-            return np.asarray(leaf._value).item()
-        return as_array(leaf._value) if gives_arrays and type(leaf) is Tensor else leaf
+def trace_step(f: Callable[..., Any], call: Call) -> Traced:
+    """Make the call, and if possible a step that can replay it."""
+    numbers = [at for at in call.positions if type(call.leaves[at]) in (int, float)]
+    with Transaction():  # Ctrl-C during compilation fails the call too
+        return _trace_with_numbers(f, call, numbers) if numbers else _Run(f, call).compiled()
 
-    old = nest.flatten(result)
-    new = list(map(converted, old))
-    return result if all(a is b for a, b in zip(old, new, strict=True)) else nest.pack(result, new)
+
+def _trace_with_numbers(f: Callable[..., Any], call: Call, numbers: list[int]) -> Traced:
+    """Trace a call in which the Python numbers at these positions are inputs.
+
+    A `Number` is a good likeness of one, but must neither change a result nor end up in a log. So
+    the function first runs on the real ones. If that has no effect, it is undone and run again.
+    """
+    keys, attempt = random.get_state(), Transaction()
+    with attempt:
+        plain = _Run(f, call)
+    if plain.doubt or not attempt.undo():
+        return Traced(plain.for_caller(), doubt=plain.doubt or DISTURBED)
+    sent = [results for op, results in plain.trace.stateful_results if type(op.kernel) is Once]
+
+    def rewind() -> None:
+        attempt.undo(partly=True)
+        random.set_state(keys)
+        UNCLAIMED.set(tuple(sent))
+
+    pinned = numbers
+    with contextlib.suppress(Exception), attempt:
+        rewind()
+        run = _Run(f, call, with_numbers=True)
+        if run.agrees_with(plain):
+            pinned = run.numbers_in_guards()
+        elif not run.read_the_same_as(plain):
+            run.doubt, pinned = DISTURBED, []
+    if not pinned:
+        return run.compiled()
+    rewind()
+    doubt = "Python needs the value of a number that keeps changing"
+    return Traced(run_eagerly(f, call), doubt=doubt, pinned=pinned)
+
+
+class _Run:
+    """One call of the function, under a trace and a witness."""
+
+    def __init__(self, f: Callable[..., Any], call: Call, with_numbers: bool = False) -> None:
+        self.call = call
+        with call.tensors(True, with_numbers) as (args, kwargs, inputs):
+            leaves, form = _unpacked((args, kwargs))
+            roots = [(f, getattr(f, "__name__", "the function"))]
+            roots += [(x, f"argument {i}") for i, x in enumerate(leaves)]
+            roots += [(kind, kind.__name__) for kind in form if isinstance(kind, type)]
+            self.witness = witness = Witness(roots)
+            self.trace = trace = Trace(witness)
+            for x in inputs:
+                if isinstance(x, Tensor):
+                    trace.add_input(x.id, x._value)
+            with using(current().plus(trace)), witness:
+                self.result = f(*args, **kwargs)
+            leaves_now, form_now = _unpacked((args, kwargs))
+        self.doubt: str | None = witness.doubt or trace.doubt or _objection_to_result(self.result)
+        if not (same_objects(leaves, leaves_now) and form == form_now):
+            self.doubt = "it changes a container that it is passed"
+
+    def for_caller(self) -> Any:
+        return _for_caller(self.result, self.call.gives_arrays(bool(self.trace.reads)))
+
+    def compiled(self) -> Traced:
+        if self.doubt:
+            return Traced(self.for_caller(), doubt=self.doubt)
+        examples = [*self.call.values, *[variable._value for variable in self.trace.reads]]
+        with using(Stack((), current().own)):
+            step = Step(self.trace, self.witness, self.call, self.result, examples)
+        return Traced(self.for_caller(), step)
+
+    def numbers_in_guards(self) -> list[int]:
+        """The positions of the numbers for whose one value alone the graph holds."""
+        graph = self.trace.graph
+        inputs = zip(self.call.positions, graph.inputs, strict=False)
+        return [position for position, x in inputs if x.weak and x in graph.guards]
+
+    def read_the_same_as(self, other: "_Run") -> bool:
+        """Whether both found the same values in the variables that they share."""
+        mine, theirs = self.trace.first_reads, other.trace.first_reads
+        return all(mine[variable] == theirs[variable] for variable in mine.keys() & theirs.keys())
+
+    def agrees_with(self, other: "_Run") -> bool:
+        """Whether both gave results of the same types, and the same values but for rounding."""
+        mine, theirs = _unpacked(self.for_caller()), _unpacked(other.for_caller())
+        return mine[1] == theirs[1] and all(map(_alike, mine[0], theirs[0]))
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if type(a) is not type(b) or not isinstance(a, Tensor | np.ndarray | np.generic | float):
+        return type(a) is type(b) and a == b
+    a, b = np.asarray(unwrap(a)), np.asarray(unwrap(b))
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and np.allclose(a, b, 1e-3, equal_nan=True)
+
+
+def _unpacked(values: Any) -> tuple[list[Any], list[Any]]:
+    leaves: list[Any] = []
+    form: list[Any] = []
+    unpack(values, leaves, form)
+    return leaves, form
+
+
+def _objection_to_result(result: Any) -> str | None:
+    for leaf in _unpacked(result)[0]:
+        if not (isinstance(leaf, _IMMUTABLE) or type(leaf) is np.ndarray):
+            return f"it returns an object of type {type(leaf).__name__}, which a graph cannot make"
+    return None
+
+
+def _for_caller(x: Any, gives_arrays: bool) -> Any:
+    """A result with the types that the function gives when it is not compiled."""
+    if type(x) is Number:
+        return x._value
+    if type(x) is Tensor:
+        return as_array(x._value) if gives_arrays else x
+    if parts_of(x) is None:
+        return x
+    old = nest.flatten(x, lambda part: part is not x)
+    new = [_for_caller(part, gives_arrays) for part in old]
+    return x if same_objects(old, new) else nest.pack(x, new, lambda part: part is not x)

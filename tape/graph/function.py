@@ -1,15 +1,15 @@
 """`gt.function`: trace a whole step once, and replay it while nothing that it read has changed."""
 
 import functools
+import sys
 import threading
 import types
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from gradtape.discarded import OBSERVERS
 from gradtape.gradients.registry import registry
-from gradtape.graph.first_run import run_eagerly, trace_step
+from gradtape.graph.first_run import run_eagerly, run_in_place, trace_step
 from gradtape.graph.signature import Call, Signature
 from gradtape.graph.stages import UNCLAIMED
 from gradtape.graph.step import Step
@@ -19,22 +19,43 @@ from gradtape.ops.operation import ForwardOperation
 
 _SIGNATURES = 32  # kinds of arguments that are remembered
 _STEPS = 6  # graphs for one kind of arguments: for training and evaluation mode, say
+_AT_ONCE = 8  # kinds of arguments that are traced when first seen; later ones must come again
 _CHANCES = 3  # traces that may change Python state, as an optimiser does when it first runs
+_WORTHWHILE = 100  # replays that make up for a trace
 _NOTES = 20
 
 
 class _Versions:
     """What is known about the calls with one signature."""
 
-    def __init__(self) -> None:
+    def __init__(self, wait: int, now: int) -> None:
         self.steps: list[Step] = []  # the one that ran last comes first
-        self.doubts = 0
-        self.idle_traces = 0  # traces in a row, with no replay between them
-        self.eager_calls = 0  # to make before the next trace
+        self.wait = wait  # eager calls to make before the next trace
+        self.last_used = now
+        self.replays = 0  # since the last trace
+        self.doubts = 0  # traces in a row that gave no graph
+        self.wasted = 0  # traces in a row after which there was hardly a replay
+
+    def plan_next_trace(self, gave_graph: bool) -> None:
+        """Tracing costs more than running, so where it does not pay, try ever more rarely."""
+        self.doubts = 0 if gave_graph else self.doubts + 1
+        self.wasted = 0 if self.replays >= _WORTHWHILE else self.wasted + 1
+        self.replays = 0
+        if self.doubts >= _CHANCES or self.wasted > _STEPS:
+            self.wait = 2 ** min(max(2 * self.doubts, self.wasted), 16)
 
 
 class Function:
-    """A function that runs as a compiled graph where it can, and as it is where it cannot."""
+    """A function that runs as a compiled graph where it can, and as it is where it cannot.
+
+    `replays`, `traces` and `eager_calls` count how its calls were served.
+    """
+
+    # An outer trace looks only at `__dict__`, which has the function itself as `__wrapped__`.
+    __slots__ = (
+        *("__dict__", "__weakref__", "_f", "_latest", "_lock", "_notes", "_patience"),
+        *("_signature", "_versions", "eager_calls", "replays", "traces"),
+    )
 
     def __init__(self, f: Callable[..., Any]) -> None:
         if not callable(f):
@@ -42,28 +63,29 @@ class Function:
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._signature = Signature()
-        self._versions: OrderedDict[Any, _Versions] = OrderedDict()
+        self._versions: dict[Any, _Versions] = {}
+        self._patience = 0  # eager calls with a new signature before it is traced
         self._lock = threading.Lock()
         self._latest: Step | None = None
         self._notes: list[str] = []
         self.traces = self.replays = self.eager_calls = 0
 
-    def _traced_function(self) -> Callable[..., Any]:
-        """What an outer trace should look at, in place of this object's caches."""
-        return self._f
-
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __reduce__(self) -> Any:
+        """A copy starts with no graphs. A decorated function is pickled by name, as any other."""
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_global else (Function, (self._f,))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         stack = current()
         call = self._signature.read(args, kwargs)
         if stack.listeners and any(
             each.active or not (each.passive or each.bystander) for each in stack.listeners
         ):
-            # A tape, vmap or outer trace must see each op, so the function runs in its place.
-            with call.tensors() as (args, kwargs, _):
-                return self._f(*args, **kwargs)
+            return run_in_place(self._f, call)  # a tape, vmap or outer trace must see each op
         on_device = placement.LEASES and placement.placer.involves(call.leaves)
         if on_device or registry.overridden() or OBSERVERS.get():
             return run_eagerly(self._f, call)
@@ -71,15 +93,13 @@ class Function:
         reason = "the first call with these arguments"
         for step in versions.steps:
             if changed := step.witness.changed():
-                reason = changed
+                reason = changed if step is versions.steps[0] else reason
             elif (result := step.replay(call)) is not NotImplemented:
                 if step is not versions.steps[0]:
-                    versions.steps = [
-                        step,
-                        *[other for other in versions.steps if other is not step],
-                    ]
-                self._latest, versions.idle_traces = step, 0
-                self.replays += 1
+                    versions.steps = [step, *[each for each in versions.steps if each is not step]]
+                self._latest = step
+                self.replays = versions.last_used = self.replays + 1
+                versions.replays += 1
                 return result
             else:
                 reason = step.program.failure
@@ -90,33 +110,40 @@ class Function:
 
     def _new_signature(self, call: Call) -> _Versions:
         with self._lock:
+            if len(self._versions) == _AT_ONCE and not self._patience:
+                self._patience = 2
+                self._note(
+                    "Its arguments keep changing, so a new kind stays eager until it recurs."
+                )
             if len(self._versions) >= _SIGNATURES:
-                self._versions.popitem(last=False)
-            return self._versions.setdefault(call.key, _Versions())
+                oldest, _ = min(self._versions.items(), key=lambda item: item[1].last_used)
+                self._patience += bool(self._versions.pop(oldest).steps)
+            return self._versions.setdefault(call.key, _Versions(self._patience, self.replays))
 
     def _trace_or_run(self, call: Call, versions: _Versions, reason: str) -> Any:
-        if versions.eager_calls > 0:
-            versions.eager_calls -= 1
+        if self._signature.lift_changing_numbers(call):
+            self._note("A number among the arguments keeps changing, so it becomes an input.")
+            return self(*call.args, **call.kwargs)
+        versions.last_used = self.replays
+        if versions.wait > 0:
+            versions.wait -= 1
             self.eager_calls += 1
             return run_eagerly(self._f, call)
-        if self._signature.lift_changed_floats(call):
-            self._note("A float argument changed, so it is an input of the graph from now on.")
-            return self(*call.args, **call.kwargs)
 
-        result, step, doubt = trace_step(self._f, call)
+        result, step, doubt, pinned = trace_step(self._f, call)
         self.traces += 1
-        versions.idle_traces += 1
         if step:
             self._note(f"Traced {call}: {reason}.")
-            versions.doubts = 0
             self._latest, versions.steps = step, [step, *versions.steps[: _STEPS - 1]]
         else:
-            versions.doubts += 1
             self._note(f"Ran eagerly for {call}: {doubt}.")
-        if versions.doubts >= _CHANCES or versions.idle_traces > _STEPS:
-            # Tracing costs more than running, so try again ever more rarely.
-            versions.eager_calls = 4 ** min(versions.idle_traces, 10)
-            self._note(f"Staying eager, since {doubt or reason}.")
+        if pinned:
+            self._signature.pin(pinned)
+            self._patience = self._patience or 2
+        versions.plan_next_trace(gave_graph=bool(step))
+        if versions.wait:
+            advice = "" if doubt else " Pass what changes as an argument, or keep it in a Variable."
+            self._note(f"Staying eager for {versions.wait} calls, since {doubt or reason}.{advice}")
         return result
 
     def _note(self, text: str) -> None:

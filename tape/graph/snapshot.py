@@ -8,35 +8,38 @@ import operator
 import pathlib
 import pickle
 import re
+import threading
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from gradtape.ops import buffers
+from gradtape.graph.inspection import (
+    has_hidden_state,
+    has_trusted_code,
+    is_built_in,
+    is_layer_or_optimizer,
+    is_trusted,
+    is_trusted_class,
+    objection_to,
+    public_slots,
+)
+from gradtape.ops import buffers, nest
+from gradtape.ops.listeners import Listener
 from gradtape.ops.tensor import Tensor
+from gradtape.ops.variable import Variable
 
-_VALUES = (int, float, complex, str, bytes, bool, types.NoneType, range, slice, np.generic)
-_UNCHANGING = (
+_VALUES = (int, float, complex, str, bytes, types.NoneType, range, slice, np.generic)
+_UNCHANGING: tuple[Any, ...] = (
     *_VALUES,
-    Tensor,  # a variable's value is an input of the graph
-    np.dtype,
-    np.ufunc,
-    np.finfo,
-    np.iinfo,
-    enum.Enum,
-    re.Pattern,
-    pathlib.PurePath,
-    dataclasses.Field,
-    type(np.sum),
-    types.EllipsisType,
-    types.GenericAlias,
-    types.UnionType,
-    types.MemberDescriptorType,
-    types.GetSetDescriptorType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
+    *[np.dtype, np.ufunc, np.finfo, np.iinfo, type(np.sum)],
+    *[enum.Enum, re.Pattern, pathlib.PurePath, dataclasses.Field, operator.itemgetter],
+    *[types.EllipsisType, types.GenericAlias, types.UnionType],
+    *[types.MemberDescriptorType, types.GetSetDescriptorType],
+    *[types.MethodDescriptorType, types.WrapperDescriptorType],
+    *[type(threading.Lock()), type(threading.RLock())],  # the witness sees any use of these
     type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
 )
 # Where the objects that merely wrap others keep them.
@@ -46,13 +49,10 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     type(functools.cache(len)): ("__wrapped__",),
-    functools.cached_property: ("func",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_WRITTEN_IN_PYTHON = 1 << 9  # among a type's flags
-_IMMUTABLE_TYPE = 1 << 8
 
 
 class Snapshot:
@@ -62,22 +62,42 @@ class Snapshot:
     trainer's growing `history` does not disturb a step that never touches it.
     """
 
-    def __init__(self, is_trusted: Callable[[str], bool]) -> None:
-        self._is_trusted = is_trusted  # by a module's name: whether its code depends on no state
-        self.doubt: str | None = None
-        self.functions: dict[types.CodeType, list[tuple[types.FunctionType, str]]] = {}
+    def __init__(self) -> None:
+        self.doubt: str | None = None  # set if something was met that cannot be watched
+        self.functions: dict[types.CodeType, list[types.FunctionType]] = {}
         # Parallel lists, so that one `map` repeats all the reads: get(holder, key) gave value.
         self._gets: list[Any] = []
         self._holders: list[Any] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
         self._labels: list[str] = []
+        self._mappings: list[Any] = []
+        self._mapping_keys: list[Any] = []  # of all mappings, in their order
         self._copies: list[tuple[Callable[[], bool], str]] = []  # tests of contents
         self._seen: dict[Any, Any] = {}
         self._pending: list[tuple[Any, str]] = []
-        self._objects: list[tuple[Any, str]] = []
+        self._objects: list[tuple[Any, str]] = []  # whose attributes count once they are named
         self._names: set[str] = set()
-        self._every_name = False
+        self._every_name = self._layer_contents = False
+
+    def changed(self) -> str | None:
+        """What is no longer as it was, if anything."""
+        try:
+            now = list(map(operator.call, self._gets, self._holders, self._keys))
+        except (LookupError, AttributeError):
+            now = list(map(_or_missing, self._gets, self._holders, self._keys))
+        if not all(map(operator.is_, now, self._values)):
+            for new, old, label in zip(now, self._values, self._labels, strict=True):
+                if new is not old and not _same_value(new, old):
+                    return f"{label} changed"
+        if self._mappings and not all(
+            map(operator.is_, chain(*self._mappings), self._mapping_keys)
+        ):
+            return "the keys of a dict changed"
+        for is_same, label in self._copies:
+            if not is_same():
+                return f"the contents of {label} changed"
+        return None
 
     def add(self, root: Any, label: str) -> None:
         """Note an object and whatever it holds."""
@@ -89,47 +109,42 @@ class Snapshot:
         self._read(dict.get, namespace, name, name)
         self._drain()
 
-    def add_function(self, function: types.FunctionType) -> None:
-        """Note what a function that is about to run carries with it."""
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+    def add_function(self, function: types.FunctionType, with_code: bool) -> None:
+        """Note what a function that is about to run carries. Notebooks may swap its code."""
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
             self._read(_cell_contents, cell, None, name)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._read(getattr, function, name, f"a default of {function.__name__}")
+        if with_code:
+            self._read(getattr, function, "__code__", function.__name__, follow=False)
         self._drain()
 
-    def add_names(self, names: Iterable[str] | None) -> None:
-        """Some code reads attributes of these names; None if it could read any."""
-        new = None if names is None else set(names) - self._names
-        if self._every_name or new == set():
-            return
-        self._every_name = new is None
-        self._names |= new or set()
+    def add_names(self, names: Iterable[str]) -> None:
+        """Some code reads attributes of these names."""
+        if new := set(names) - self._names:
+            self._names |= new
+            self._revisit(new)
+
+    def add_every_name(self) -> None:
+        """Some code could read any attribute."""
+        if not self._every_name:
+            self._every_name = True
+            self._revisit(self._names)
+
+    def add_layer_contents(self) -> None:
+        """Some code looks through all the attributes of layers, for variables and more layers."""
+        if not self._layer_contents:
+            self._layer_contents = True
+            self._revisit(self._names)
+
+    def _revisit(self, names: Collection[str]) -> None:
         for thing, label in list(self._objects):
-            self._attributes(thing, label, new)
+            self._attributes(thing, label, names)
         self._drain()
 
-    def changed(self) -> str | None:
-        """What is no longer as it was, if anything."""
-        try:
-            now = list(map(operator.call, self._gets, self._holders, self._keys))
-        except (LookupError, AttributeError):
-            now = list(map(_or_missing, self._gets, self._holders, self._keys))
-        if not all(map(operator.is_, now, self._values)):
-            for new, old, label in zip(now, self._values, self._labels, strict=True):
-                equal = (
-                    type(new) is type(old) and isinstance(old, _VALUES) and repr(new) == repr(old)
-                )
-                if new is not old and not equal:
-                    return f"{label} changed"
-        for is_same, label in self._copies:
-            if not is_same():
-                return f"the contents of {label} changed"
-        return None
-
-    def _read(self, get: Any, holder: Any, key: Any, label: str) -> None:
+    def _read(self, get: Any, holder: Any, key: Any, label: str, follow: bool = True) -> None:
         place = (get, id(holder), key if isinstance(key, str | int) else id(key))
         if place not in self._seen:
             self._seen[place] = holder
@@ -139,97 +154,128 @@ class Snapshot:
             self._keys.append(key)
             self._values.append(value)
             self._labels.append(label)
-            self._pending.append((value, label))
+            if follow:
+                self._pending.append((value, label))
 
     def _drain(self) -> None:
         while self._pending:
             thing, label = self._pending.pop()
-            if id(thing) not in self._seen and not isinstance(thing, _UNCHANGING):
+            if id(thing) not in self._seen and not issubclass(type(thing), _UNCHANGING):
                 self._seen[id(thing)] = thing
-                self._visit(thing, label)
+                try:
+                    self._visit(thing, label)
+                except Exception:  # a proxy, say, which runs code of its own when looked at
+                    self._cannot_watch(thing, label)
+
+    def _cannot_watch(self, thing: Any, label: str) -> None:
+        name = type(thing).__name__
+        self.doubt = self.doubt or f"it uses {label}, of type {name}, whose state cannot be watched"
 
     def _visit(self, thing: Any, label: str) -> None:
         kind = type(thing)
-        if kind in _WRAPPERS or kind.__name__ == "cython_function_or_method":
-            parts = _WRAPPERS.get(kind, ())
-            self._pending += [(getattr(thing, name), label) for name in parts]
+        if issubclass(kind, Tensor):  # immutable, or a variable, whose value is an input
+            if kind is not Tensor:
+                self._add_object(thing, label)
+        elif kind in _WRAPPERS:
+            self._pending += [(getattr(thing, name), label) for name in _WRAPPERS[kind]]
+            if kind is functools.partial and type(thing.func) is types.BuiltinFunctionType:
+                self.doubt = self.doubt or objection_to(thing.func)  # no hook sees this call
         elif kind is types.FunctionType:
-            self.functions.setdefault(thing.__code__, []).append((thing, label))
-            if self._is_trusted(thing.__globals__.get("__name__", "")):
-                # It may wrap a user's function, as gt.grad(f) does, and what that is given.
-                cells = [_cell_contents(cell, None) for cell in thing.__closure__ or ()]
-                self._pending += [(x, label) for x in cells if _may_be_users(x, self._is_trusted)]
-            else:
+            self._visit_function(thing, label)
+        elif kind.__name__ == "cython_function_or_method":
+            if not is_trusted(thing.__module__):
+                self._cannot_watch(thing, label)
+        elif isinstance(thing, type):
+            if not (is_built_in(thing) or is_trusted_class(thing)):
                 self._add_object(thing, label)
-        elif isinstance(thing, types.ModuleType | type):
-            name = thing.__module__ if isinstance(thing, type) else thing.__name__
-            frozen = isinstance(thing, type) and thing.__flags__ & _IMMUTABLE_TYPE
-            if not (frozen or self._is_trusted(name)):
+                self._pending += [(base, base.__name__) for base in (*thing.__bases__, kind)]
+        elif isinstance(thing, types.ModuleType):
+            if not is_trusted(thing.__name__):
                 self._add_object(thing, label)
-                self._pending += [(base, label) for base in getattr(thing, "__bases__", ())]
+        elif _records_ops(thing):
+            self._cannot_watch(thing, label)
         else:
-            self._visit_instance(thing, label)
+            if not self._visit_contents(thing, label) and has_hidden_state(kind):
+                self._cannot_watch(thing, label)
+            elif not is_built_in(kind) or kind is types.SimpleNamespace:
+                self._add_object(thing, label)
+                self._pending.append((kind, kind.__name__))
 
-    def _visit_instance(self, thing: Any, label: str) -> None:
-        kind, known = type(thing), True
+    def _visit_function(self, function: types.FunctionType, label: str) -> None:
+        self.functions.setdefault(function.__code__, []).append(function)
+        if is_trusted(function.__globals__.get("__name__")):
+            # It may wrap a user's function, as gt.grad(f) does, and what that is given.
+            cells = [_cell_contents(cell, None) for cell in function.__closure__ or ()]
+            self._pending += [(x, label) for x in cells if _may_be_users(x)]
+        else:
+            self._add_object(function, label)
+
+    def _visit_contents(self, thing: Any, label: str) -> bool:
+        """Note what a container holds, if it is of a known kind."""
         if isinstance(thing, np.ndarray) and thing.dtype.kind != "O":
             self._copies.append((functools.partial(_same_array, thing, np.array(thing)), label))
         elif isinstance(thing, tuple | frozenset):
             self._pending += [(item, f"{label}[{i}]") for i, item in enumerate(thing)]
-        elif isinstance(thing, list | dict | collections.deque | types.MappingProxyType):
+        elif isinstance(thing, list | collections.deque):
             self._read(_length, thing, None, f"the length of {label}")
-            is_mapping = hasattr(thing, "keys")
-            for key in list(thing) if is_mapping else range(len(thing)):
-                get = dict.get if isinstance(thing, dict) else operator.getitem
-                self._read(
-                    get, thing, key, f"{label}[{key if isinstance(key, _VALUES) else '...'!r}]"
-                )
+            for i in range(len(thing)):
+                self._read(operator.getitem, thing, i, f"{label}[{i}]")
+        elif isinstance(thing, dict | types.MappingProxyType):
+            self._read(_length, thing, None, f"the length of {label}")
+            get, keys = dict.get if isinstance(thing, dict) else operator.getitem, list(thing)
+            self._mappings.append(thing)
+            self._mapping_keys += keys
+            for key in keys:
+                shown = repr(key) if isinstance(key, _VALUES) else "..."
+                self._read(get, thing, key, f"{label}[{shown}]")
                 self._pending.append((key, label))
         elif isinstance(thing, set | bytearray):
             self._copies.append((functools.partial(operator.eq, thing, thing.copy()), label))
-        elif kind.__module__.startswith("numpy.random"):
+            self._pending += [(item, label) for item in thing]
+        elif isinstance(
+            thing, np.random.Generator | np.random.RandomState | np.random.BitGenerator
+        ):
             state = pickle.dumps(thing)
             self._copies.append((lambda: pickle.dumps(thing) == state, f"the generator {label}"))
-        elif hasattr(kind, "_traced_function"):
-            self._pending.append((thing._traced_function(), label))
         else:
-            known = False
-        bases = [base for base in kind.__mro__[:-1] if base is not types.SimpleNamespace]
-        in_python = [
-            base.__flags__ & _WRITTEN_IN_PYTHON and not base.__flags__ & _IMMUTABLE_TYPE
-            for base in bases
-        ]
-        if not known and (not all(in_python) or _records_ops(thing)):
-            self.doubt = f"it uses {label}, a {kind.__name__}, whose state cannot be watched"
-        elif any(in_python) or not known:
-            self._add_object(thing, label)
-            self._pending.append((kind, kind.__name__))
+            return False
+        return True
 
     def _add_object(self, thing: Any, label: str) -> None:
         self._objects.append((thing, label))
-        if type(getattr(thing, "__dict__", None)) is dict and not isinstance(
-            thing, types.ModuleType
-        ):
+        if hasattr(thing, "__dict__") and not isinstance(thing, types.ModuleType):
             self._read(_length, vars(thing), None, f"the attributes of {label}")
-        # The library's layers and optimisers go through all their attributes.
-        is_ours = not isinstance(thing, type) and any(
-            base.__module__.startswith("gradtape.") for base in type(thing).__mro__
-        )
-        self._attributes(thing, label, None if self._every_name or is_ours else self._names)
+        self._attributes(thing, label, self._names)
 
-    def _attributes(self, thing: Any, label: str, names: set[str] | None) -> None:
+    def _attributes(self, thing: Any, label: str, names: Collection[str]) -> None:
+        kind, is_class = type(thing), isinstance(thing, type)
+        if issubclass(kind, Variable) and "trainable" in names:
+            self._read(getattr, thing, "trainable", f"{label}.trainable")
+        is_module = issubclass(kind, types.ModuleType)
+        # No hook watches a trusted class's methods, so they may read anything of their object.
+        everything = self._every_name or (not (is_class or is_module) and has_trusted_code(kind))
         namespace = getattr(thing, "__dict__", {})
-        if isinstance(thing, types.ModuleType) and names is None:
-            names = self._names
+        if is_module and (everything or "__getattr__" in namespace):
+            self._read(_length, namespace, None, f"the attributes of {label}")
         for name, value in list(namespace.items()):
-            # Python calls special methods without anyone naming them.
-            special = isinstance(thing, type) and name.startswith("__")
-            if callable(value) if special else names is None or name in names:
-                self._read(type(namespace).get, namespace, name, f"{label}.{name}")
-        for base in () if isinstance(thing, type) else type(thing).__mro__:
-            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if type(slot) is types.MemberDescriptorType and (names is None or name in names):
-                    self._read(getattr, thing, name, f"{label}.{name}")
+            if (is_class or is_module) and name.startswith(("__", "_abc_")):
+                counts = callable(value)  # Python calls special methods without naming them
+            else:
+                counts = everything and not (is_module and isinstance(value, types.ModuleType))
+            if (
+                not (counts or name in names)
+                and self._layer_contents
+                and is_layer_or_optimizer(kind)
+            ):
+                counts = _holds_variables(namespace, name)
+                if not counts:
+                    self._read(_holds_variables, namespace, name, f"{label}.{name}")
+            if counts or name in names:
+                holder = self._seen.setdefault(("vars", id(thing)), namespace)
+                self._read(type(namespace).get, holder, name, f"{label}.{name}")
+        for name in public_slots(kind):
+            if everything or name in names:
+                self._read(getattr, thing, name, f"{label}.{name}")
 
 
 def _or_missing(get: Any, holder: Any, key: Any) -> Any:
@@ -250,24 +296,33 @@ def _cell_contents(cell: Any, _: None) -> Any:
         return ...
 
 
+def _holds_variables(namespace: dict[str, Any], name: str) -> bool:
+    value = namespace[name]
+    if type(value) is list and {float, int}.issuperset(map(type, value)):  # a long history
+        return False
+    kinds = set(map(type, nest.flatten(value, lambda x: is_layer_or_optimizer(type(x)))))
+    return any(issubclass(kind, Variable) or is_layer_or_optimizer(kind) for kind in kinds)
+
+
+def _same_value(new: Any, old: Any) -> bool:
+    """Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0, and NaN equals NaN."""
+    return type(new) is type(old) and isinstance(old, _VALUES) and repr(new) == repr(old)
+
+
 def _same_array(array: Any, copy: Any) -> bool:
     same_form = (array.shape, array.dtype) == (copy.shape, copy.dtype)
     return same_form and buffers.same_contents(np.asarray(array), copy)
 
 
-def _may_be_users(thing: Any, is_trusted: Callable[[str], bool]) -> bool:
+def _may_be_users(thing: Any) -> bool:
     return (
-        not is_trusted(type(thing).__module__)
+        not is_trusted_class(type(thing))
         or callable(thing)
-        or isinstance(thing, np.ndarray)
+        or isinstance(thing, np.ndarray | list | tuple | dict)
         or _records_ops(thing)
     )
 
 
 def _records_ops(thing: Any) -> bool:
     """Whether it is a tape or accumulator, whose records from before the call no graph can hold."""
-    return type(thing).__module__ in (
-        "gradtape.gradient_tape",
-        "gradtape.tape",
-        "gradtape.transforms.forward",
-    )
+    return isinstance(thing, Listener) or type(thing).__module__ == "gradtape.gradient_tape"

@@ -2,20 +2,25 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradtape.foreign_rules import NoExits
 from gradtape.gradients.registry import OPAQUE_RULE
 from gradtape.graph.graph import Graph, Node, Value, compact
-from gradtape.ops import placement
+from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import hand_to
-from gradtape.ops.listeners import Exit, Listener, Stack
-from gradtape.ops.number import ARITHMETIC
+from gradtape.ops.listeners import Exit, Listener, Stack, current
+from gradtape.ops.number import ARITHMETIC, Number, plain
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.variable import Variable
 
+if TYPE_CHECKING:
+    from gradtape.graph.witness import Witness
+
+DISTURBED = "another thread assigned to one of its variables during the trace"
 _GIVES_NUMBER = frozenset(ARITHMETIC.values())
 
 
@@ -24,19 +29,26 @@ class Trace(Listener):
 
     active = True
 
-    def __init__(self, is_witnessed: bool = False) -> None:
-        self.is_witnessed = is_witnessed
+    def __init__(self, witness: "Witness | None" = None) -> None:
+        self.witness = witness  # which watches the Python between the ops, if that is a user's
         self.graph = Graph()
         self.reads: list[Variable] = []  # their values are the last inputs, in this order
-        self._read: set[Variable] = set()
+        self.first_reads: dict[Variable, int] = {}  # the id of the value that each had
         self.writes: dict[Variable, Value] = {}
+        self.stateful_results: list[tuple[Op, tuple[Any, ...]]] = []
         self.doubt: str | None = None  # why the graph may not stand for another call
         self._values: dict[Any, Value] = {}  # by tensor id; Python numbers by their text
+        self._varying: set[Value] = set()  # those that may be different in another call
 
     def add_input(self, tensor_id: int, example: Any) -> None:
         """Make the tensor with this id an input of the graph."""
-        self._values[tensor_id] = Value.like(example)
-        self.graph.inputs.append(self._values[tensor_id])
+        value = self._values[tensor_id] = Value.like(example)
+        self.graph.inputs.append(value)
+        self._varying.add(value)
+
+    def varies(self, x: Array) -> bool:
+        """Whether this depends on an input, a variable or a random draw."""
+        return isinstance(x, Tensor) and self._values.get(x.id) in self._varying
 
     def value_of(self, x: Array) -> Value:
         """The graph's value for a tensor, an array or a number."""
@@ -51,13 +63,22 @@ class Trace(Listener):
     def handle(
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
     ) -> tuple[Tensor, ...]:
-        # Kernels run again in every replay, so the witness's profile hook need not see them.
-        hook = sys.getprofile() if self.is_witnessed else None
-        if hook is None:
+        if self.witness is None:
             return self._add_node(op, inputs, attrs, outer)
+        # Kernels run again in every replay, so the witness's profile hook need not see them.
+        hook = sys.getprofile()
         sys.setprofile(None)
         try:
+            if op.foreign:
+                self.witness.add_rule_of(op.name)
+            if "raise" in np.geterr().values():
+                self.doubt = "np.errstate asks for floating-point errors, which no replay raises"
+            if attrs and Number in map(type, nest.flatten(attrs)):
+                attrs = nest.map_leaves(plain, attrs)
             return self._add_node(op, inputs, attrs, outer)
+        except Exception as error:
+            self.doubt = f"it catches the {type(error).__name__} of {op.name}"
+            raise
         finally:
             sys.setprofile(hook)
 
@@ -70,7 +91,14 @@ class Trace(Listener):
             value = Value(result._value.shape, result._value.dtype, op in _GIVES_NUMBER)
             self._values[result.id] = value
             outputs.append(value)
-        self.graph.nodes.append(Node(op, list(map(self.value_of, inputs)), attrs, outputs))
+            if value.dtype.kind == "O":
+                self.doubt = "it computes an integer of more than 64 bits"
+        node = Node(op, list(map(self.value_of, inputs)), attrs, outputs)
+        self.graph.nodes.append(node)
+        if op.stateful or op.foreign or not self._varying.isdisjoint(node.inputs):
+            self._varying.update(outputs)
+        if op.stateful:
+            self.stateful_results.append((op, tuple([result._value for result in results])))
         if op.stateful and op.name.endswith(OPAQUE_RULE):
             self.doubt = f"{op.name} runs on plain arrays, and may read tensors of this call"
         if placement.LEASES and placement.placer.involves([*inputs, *results]):
@@ -86,10 +114,10 @@ class Trace(Listener):
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         known = self._values.get(snapshot.id)
         if known is None or known.constant is not None:
-            if variable in self.writes or variable in self._read:
-                self.doubt = "another thread assigned to one of its variables during the trace"
+            if variable in self.writes or variable in self.first_reads:
+                self.doubt = DISTURBED
             self.reads.append(variable)
-            self._read.add(variable)
+            self.first_reads.setdefault(variable, snapshot.id)
             self.add_input(snapshot.id, snapshot._value)
 
     def on_assign(self, variable: Variable, snapshot: Tensor) -> None:
@@ -98,16 +126,27 @@ class Trace(Listener):
         self.writes[variable] = self.value_of(snapshot)
 
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
-        value = self._values.get(tensor.id)
-        if value is None or value.constant is not None or self.doubt:
+        if not self.varies(tensor):
             return
+        value = self._values[tensor.id]
         if value.size == 1 and (how == "branch" or value.weak or value.dtype.kind in "biu"):
-            self.guard(tensor, how)
+            if not self.doubt:
+                self.guard(tensor, how)
+        elif how == "implicit" and _in_users_rule():
+            raise TypeError(f"A gradient rule called {call}.")  # it then runs as an opaque op
         else:
-            self.doubt = f"{call} takes a value out of a tensor"
+            self.doubt = self.doubt or f"{call} takes a value out of a tensor"
 
     def guard(self, tensor: Tensor, how: Exit) -> None:
         """Python has seen this one-element tensor, so the graph holds only while it is the same."""
         if how == "branch" and tensor.dtype != bool:
             (tensor,) = self.handle(OPS["NotEqual"], (tensor, 0), {}, Stack((), ()))
         self.graph.guards[self.value_of(tensor)] = np.asarray(tensor._value).item()
+
+
+def _in_users_rule() -> bool:
+    """Whether a user's rule is being tried on tensors, and nobody wants its derivative."""
+    listeners = current().listeners
+    return isinstance(listeners[-1], NoExits) and not any(
+        each.active and each.differentiates for each in listeners
+    )

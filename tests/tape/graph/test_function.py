@@ -1,0 +1,509 @@
+"""`gt.function` gives what eager mode gives, and replays the steps that people write."""
+
+import collections
+import copy
+import dataclasses
+import json
+import math
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import assert_close, new_op
+
+import gradtape as gt
+from gradtape import nn, optim
+from gradtape.graph import function, step
+from gradtape.ops import nest
+
+X = np.array([1.0, 2.0, -3.0])
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Params:
+    weights: np.ndarray
+    rate: float = 0.5
+
+
+def assert_same_calls(f, calls):
+    """Compile `f`, and compare it with `f` on each tuple of arguments."""
+    compiled = gt.function(f)
+    for args in calls:
+        got, want = compiled(*args), f(*args)
+        assert nest.structure(got) == nest.structure(want)
+        for a, b in zip(nest.flatten(got), nest.flatten(want), strict=True):
+            assert (type(a), getattr(a, "dtype", None)) == (type(b), getattr(b, "dtype", None))
+            if isinstance(b, str | int | None):
+                assert a == b
+            else:
+                assert_close(a, b, rtol=1e-6)
+    return compiled
+
+
+OPTIMIZERS = {
+    "sgd": lambda: optim.SGD(0.1),
+    "momentum": lambda: optim.SGD(optim.piecewise_constant([3], [0.1, 0.01]), momentum=0.9),
+    "rmsprop": lambda: optim.RMSprop(lambda step: 0.01 / (1 + step), eps=1e-3),
+    "adamw": lambda: optim.AdamW(optim.warmup(2, optim.cosine_decay(0.01, 20)), eps=1e-3),
+}
+
+
+def training_run(make_optimizer, wrap):
+    gt.random.seed(0)
+    layers = [nn.Dense(3, 4, dtype=float), nn.BatchNorm(4, dtype=float), np.tanh, nn.Dropout(0.25)]
+    model, optimizer = nn.Sequential(*layers, nn.Dense(4, 2, dtype=float)), make_optimizer()
+
+    @wrap
+    def train(x, labels):
+        with gt.GradientTape() as tape:
+            loss = nn.cross_entropy(model(x), labels)
+        variables = model.trainable_variables
+        gradients, norm = optim.clip_by_global_norm(tape.gradient(loss, variables), 1.0)
+        optimizer.apply_gradients(zip(gradients, variables, strict=True))
+        return {"loss": loss, "norm": norm}
+
+    predict, rng, seen = wrap(model), np.random.default_rng(0), []
+    for epoch in range(4):
+        for _ in range(5):
+            seen.append(train(rng.normal(size=(6, 3)), rng.integers(2, size=6)))
+        seen.append(predict(X[None], training=False))
+        model.eval()
+        seen.append(predict(X[None]))
+        model.train()
+        if epoch == 1:
+            optimizer.learning_rate = 0.02
+        if epoch == 2:
+            layers[0].kernel.trainable = False
+    return train, predict, [seen, model.state(), gt.random.normal()]
+
+
+@pytest.mark.parametrize("make_optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_training(make_optimizer, monkeypatch):
+    monkeypatch.setattr(gt.config, "native", make_optimizer is OPTIMIZERS["adamw"])
+    train, predict, got = training_run(make_optimizer, gt.function)
+    assert_close(got, training_run(make_optimizer, lambda f: f)[2])
+    assert train.replays >= 15, train.explain()
+    assert predict.replays >= 3, predict.explain()
+
+
+def test_dataclass_trainer_and_copies():
+    @dataclasses.dataclass
+    class Trainer:
+        model: nn.Module
+        history: list
+
+        @gt.function
+        def loss(self, x):
+            return np.sum(self.model(x))
+
+    trainer = Trainer(nn.Dense(3, 1), [])
+    for _ in range(5):
+        trainer.history.append(trainer.loss(X).item())
+    assert trainer.loss.replays == 4, trainer.loss.explain()
+
+    layer = nn.Dense(3, 1)
+    layer.fast = gt.function(layer.forward)
+    layer.fast(X)
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        twin.bias.assign_add(1.0)
+        assert_close(twin.fast(X), layer(X) + 1, rtol=1e-6)
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+
+
+@gt.function
+def doubled(x):
+    return 2 * x
+
+
+def test_shapes_dtypes_and_settings_choose_the_graph(back_end):
+    arrays = [X, X[:2], X.astype(np.float32), X[::-1], gt.constant(X)]
+    calls = [(x, flag) for x in arrays for flag in (True, None)] * 4
+    f = assert_same_calls(lambda x, flag: x * 2 if flag else x + 1, calls)
+    assert f.traces == 8, f.explain()
+    assert_same_calls(lambda x, n: x.astype(int) * n, [(X, n) for n in (1, True, 1.0)])
+    assert assert_same_calls(lambda x, i: x[i], [(X, slice(n)) for n in (1, 2, 1)]).replays == 1
+
+
+def test_the_order_of_a_dict_matters():
+    calls = [({"a": X, "b": -X},), ({"b": -X, "a": X},)] * 2
+    assert assert_same_calls(lambda d: np.concatenate(list(d.values())), calls).replays == 2
+
+
+def test_dataclass_arguments():
+    kind = dataclasses.make_dataclass("Scaled", [], bases=(Params,), namespace={"gain": 1.0})
+    f = gt.function(lambda p: p.weights * p.rate * p.gain)
+    for i in range(6):
+        kind.gain = 1.0 + (i > 3)
+        assert_close(f(kind(X + i, 0.1 * i)), (X + i) * 0.1 * i * kind.gain)
+    assert f.replays == 3, f.explain()
+    params = kind(X)
+    for params.gain in (3.0, 3.0, 4.0):
+        assert_close(f(params), X * 0.5 * params.gain)
+
+
+def test_changes_to_containers_reach_the_caller():
+    @gt.function
+    def update(table, items, params):
+        table["w"] = table["w"] + 1
+        items.append(len(items))
+        params.weights = params.weights * 2
+
+    table, items, params = {"w": X, "b": X}, [X], Params(X)
+    for _ in range(5):
+        update(table, items, params)
+    assert_close([table["w"], params.weights], [X + 5, X * 32])
+    assert items[0] is table["b"] is X
+    assert items[1:] == [1, 2, 3, 4, 5]
+
+
+def test_an_array_argument_cannot_be_changed_in_place():
+    @gt.function
+    def update(w):
+        w -= 1
+
+    with pytest.raises(TypeError, match="x = x - step"):
+        update(X.copy())
+
+    def accumulate(x):
+        total = x * 2
+        total += x
+        return total
+
+    assert_same_calls(accumulate, [(X,), (-X,)])
+
+
+X32 = X.astype(np.float32)
+OF_A_FLOAT = {
+    "product": lambda x, r: x * r,
+    "arithmetic": lambda x, r: (x * (1 - r) ** 2 / -r, +r % 1 + r**0.5),
+    "where": lambda x, r: np.where(x > r, x, r),
+    "clip": lambda x, r: np.clip(x, -r, r) + np.maximum(x, r),
+    "full": lambda x, r: np.full_like(x, r) * np.sqrt(r),
+    "power": lambda x, r: abs(x) ** r,
+    "comparison": lambda x, r: (x * ((r > 0) * 0.5) * min(r, 5.0), r == 7),
+    "isinstance": lambda x, r: x * r if isinstance(r, float) else x,
+    "gradient": lambda x, r: gt.grad(lambda x: np.sum(r * x**2))(x),
+    "by the float": lambda x, r: gt.grad(lambda r: np.sum(r**2 * x))(r),
+}
+
+
+@pytest.mark.parametrize("f", OF_A_FLOAT.values(), ids=OF_A_FLOAT)
+def test_a_changing_float_is_an_input(f, back_end):
+    compiled = assert_same_calls(f, [(X32, 0.1 * i) for i in range(1, 9)])
+    assert compiled.traces == 2, compiled.explain()
+
+
+def test_a_changing_float_can_be_assigned():
+    v = gt.Variable(np.float32(0))
+    f = gt.function(lambda rate: v.assign_add(rate * gt.random.bernoulli(1.0).astype(v.dtype)))
+    g = gt.function(lambda rate: v.assign_add(rate))
+    for i in range(6):
+        f(float(i)), g(float(i))
+    assert (v.item(), f.traces, g.traces) == (30, 2, 2), g.explain()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, t: x / (1 - 0.9**t),
+        lambda x, t: (x * t, t + 1),
+        lambda x, t: x[t % 3],
+        lambda x, t: x * [1, 2][t % 2] if t % 5 else -x,
+    ],
+)
+def test_a_counter_is_an_input(f, back_end):
+    compiled = assert_same_calls(f, [(X32, t) for t in range(1, 30)])
+    assert compiled.replays >= 23, compiled.explain()
+
+
+NEED_THE_VALUE = {
+    "math": lambda x, n: x * math.sqrt(n),
+    "text": lambda x, n: (x, f"{n} {n:.1f} {n!r}", json.dumps(n)),
+    "type": lambda x, n: x * (type(n) in (int, float)),
+    "key": lambda x, n: x * {n: 2}[n + 0] * round(n / 3),
+    "size": lambda x, n: np.tile(x, int(n)),
+    "roll": lambda x, n: np.roll(x, int(n)),
+    "method": lambda x, n: x * n.as_integer_ratio()[0],
+    "powers": lambda x, n: (x, 2 ** (20 - n), 20**n, (25 - n) ** 0.5),
+    "huge": lambda x, n: x * 1e-30 * (n * 10**16),
+}
+
+
+@pytest.mark.parametrize("kind", [int, float])
+@pytest.mark.parametrize("f", NEED_THE_VALUE.values(), ids=NEED_THE_VALUE)
+def test_numbers_stay_numbers(f, kind, back_end):
+    numbers = [*range(1, 7), 15, 19, 21, 30, *[1000] * (f is NEED_THE_VALUE["huge"])]
+    assert_same_calls(f, [(X, kind(n)) for n in numbers])
+
+
+def test_a_number_that_python_needs_is_not_compiled_again_and_again():
+    f = assert_same_calls(NEED_THE_VALUE["math"], [(X, 0.5 * i) for i in range(50)])
+    assert f.traces == 2, f.explain()
+    assert "Python needs the value" in f.explain()
+
+
+def test_only_real_numbers_are_logged():
+    log = []
+
+    @gt.function
+    def f(x, i, rate):
+        if i % 10 == 9:
+            log.append((i, rate))
+        return x * rate
+
+    for i in range(40):
+        assert_close(f(X, i, i / 2), X * i / 2)
+    assert json.dumps(log) == "[[9, 4.5], [19, 9.5], [29, 14.5], [39, 19.5]]"
+    assert f.replays >= 20, f.explain()
+
+
+def halved_until_small(x):
+    while np.max(x) > 1:
+        x = x / 2
+    return x
+
+
+def factor_or_nothing(x):
+    try:
+        np.linalg.cholesky(np.diag(x))
+    except np.linalg.LinAlgError:
+        return x * 0
+    return x
+
+
+ON_VALUES = {
+    "if": lambda x: x * 2 if x.sum() > 0 else x - 1,
+    "truth of a float": lambda x: x * 2 if np.maximum(x[0], 0) else x - 1,
+    "while": halved_until_small,
+    "max": lambda x: max(x[0], x[1]),
+    "mask": lambda x: x[x > 0],
+    "size of a mask": lambda x: x * len(x[x > 0]),
+    "unique": lambda x: x * np.unique(np.sign(x)).size,
+    "index": lambda x: x * [1, 2, 3][np.argmax(x)],
+    "count": lambda x: x * int((x > 0).sum()),
+    "except": factor_or_nothing,
+    "item": lambda x: x * x[0].item(),
+    "float": lambda x: x * math.exp(x[0]),
+    "asarray": lambda x: x * np.asarray(x),
+    "no rule": lambda x: x * np.histogram(x, 3, (-9, 9))[0],
+    "text": lambda x: f"{x[0]:.2f}",
+    "lookup": lambda x: np.arange(5.0)[(x > 0) * 2],
+    "nan": gt.grad(lambda x: np.sum(np.where(x > 0, np.sqrt(np.maximum(x, 0)), 0))),
+}
+
+
+@pytest.mark.parametrize("f", ON_VALUES.values(), ids=ON_VALUES)
+def test_python_may_look_at_values(f, back_end):
+    for arrays in ([abs(X), X, -X, 3 * X], [-abs(X), abs(X)]):
+        assert_same_calls(f, [(x,) for x in arrays * 2])
+
+
+def test_each_branch_gets_a_graph():
+    f = assert_same_calls(ON_VALUES["if"], [(X + 1,), (X - 1,)] * 10)
+    assert f.traces == 2
+    assert "went another way" in f.explain()
+
+
+def test_python_may_look_at_constants():
+    table = gt.constant(X)
+    assert assert_same_calls(lambda x: x * (table * 2).numpy(), [(X,)] * 2).replays == 1
+
+
+def test_floating_point_errors_that_are_asked_for():
+    f = gt.function(np.errstate(invalid="raise")(lambda x: np.sqrt(x)))
+    f(abs(X)), f(abs(X))
+    with pytest.raises(FloatingPointError):
+        f(X)
+
+
+@pytest.mark.parametrize("warm_calls", [0, 3])
+@pytest.mark.parametrize("stays_eager", [False, True])
+@pytest.mark.parametrize("error", [IndexError, KeyboardInterrupt])
+def test_a_failed_call_leaves_variables_unchanged(error, stays_eager, warm_calls, back_end):
+    def check(i):
+        if i > 2:
+            raise error
+        return i
+
+    v, checked = gt.Variable(X), new_op(check)
+
+    @gt.function
+    def f(i):
+        v.assign_add(np.random.rand() * 0 + 1 if stays_eager else 1)
+        return v[checked(i)]
+
+    for _ in range(warm_calls):
+        f(np.array(0))
+    with pytest.raises(error):
+        f(np.array(7))
+    with pytest.raises(error), gt.GradientTape():
+        f(np.array(7))
+    assert_close(v, X + warm_calls)
+    assert f(np.array(0)).item() == warm_calls + 2
+
+
+def test_an_interrupt_while_compiling_leaves_variables_unchanged(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    v = gt.Variable(0.0)
+    monkeypatch.setattr(step, "program_for", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        gt.function(lambda: v.assign_add(1.0))()
+    assert v.item() == 0
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+@pytest.mark.parametrize("wrap", [np.asarray, gt.constant])
+def test_results_are_never_overwritten(size, wrap, back_end):
+    f = gt.function(lambda x: (x, x[::-1], np.exp(x) + 1, np.ones(2)))
+    batch, kept = np.empty(size), []
+    for i in range(4):
+        batch[:] = i
+        kept.append(f(wrap(batch)))
+        assert kept[-1][3][0] == 1
+        kept[-1][3][0] = 7
+    for i, results in enumerate(kept):
+        assert_close([x[0] for x in results[:3]], [i, i, math.exp(i) + 1])
+
+
+def test_returned_nests(back_end):
+    def f(x):
+        return {"b": Pair(x, [x * 2, None]), "a": Params(x.sum()), "c": ("text", 3, [])}
+
+    compiled = assert_same_calls(f, [(X,), (-X,), (gt.constant(X),), (gt.constant(-X),)])
+    compiled(X)["c"][2].append(1)
+    assert compiled(X)["c"][2] == []
+    assert list(compiled(X)) == ["b", "a", "c"]
+
+
+def test_a_dict_keyed_by_variables(back_end):
+    a, b = gt.Variable(1.0), gt.Variable(2.0)
+
+    @gt.function
+    def gradients():
+        with gt.GradientTape() as tape:
+            y = a * 10 + b * 20
+        return tape.gradient(y, {a: a, b: b})
+
+    for value in (1.0, 3.0):
+        a.assign(value)
+        assert_close([gradients()[a], gradients()[b]], [10, 20])
+    assert gradients.replays == 3, gradients.explain()
+
+
+def test_objects_are_made_anew_in_each_call():
+    @dataclasses.dataclass
+    class Report:
+        x: np.ndarray
+
+        def __post_init__(self):
+            self.total = self.x.sum()
+
+    report, closure = gt.function(Report), gt.function(lambda x: lambda: x)
+    for x in (X, X, X + 1):
+        assert_close([report(x).total, closure(x)()], [x.sum(), x])
+    assert "returns an object of type Report" in report.explain()
+
+
+def test_the_cache_is_bounded_and_keeps_what_is_used(monkeypatch):
+    monkeypatch.setattr(gt.config, "native", False)
+    f = gt.function(lambda x: x.sum())
+    for n in range(200):
+        assert (f(np.ones(n + 4)), f(X)) == (n + 4, 0)
+    assert len(f._versions) == function._SIGNATURES
+    assert f.replays == 199
+    assert f.traces <= 9
+    assert len(f.explain().splitlines()) < 25
+    for _ in range(20):
+        f(np.ones(2))
+    assert f.replays > 205
+
+
+def test_a_value_that_keeps_changing_is_not_compiled_each_time(monkeypatch):
+    monkeypatch.setattr(gt.config, "native", False)
+    box = [0]
+    f = gt.function(lambda x: x * box[0])
+    for i in range(300):
+        box[0] = i // 2
+        assert_close(f(X), X * box[0])
+    assert f.traces <= 10
+    assert re.search(r"Staying eager .* box\[0\] changed", f.explain())
+
+
+@pytest.mark.parametrize("rates", [[1.0], [1.0, 2.0, 3.0]])
+def test_threads(rates, back_end):
+    total = gt.Variable(0.0)
+
+    @gt.function
+    def f(x, rate):
+        total.assign_add(rate)
+        return np.sin(x).sum()
+
+    def work(i):
+        x = np.full(2000, float(i))
+        return f(x, rates[i % len(rates)]) - np.sin(x).sum()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(map(abs, pool.map(work, range(300)))) < 1e-8
+    assert total.item() == 300 * np.mean(rates)
+    assert f.replays > 100, f.explain()
+
+
+def test_transforms_see_through_a_compiled_function(back_end):
+    w = gt.Variable(2.0)
+    f = gt.function(lambda x: np.sum(w * x**3))
+    f(X), f(X)
+    assert_close(gt.grad(f)(X), 6 * X**2)
+    assert_close(gt.hessian(f)(X), np.diag(12 * X))
+    assert_close(gt.vmap(f)(X), 2 * X**3)
+    with gt.GradientTape() as tape:
+        y = f(X)
+    assert_close(tape.gradient(y, w), np.sum(X**3))
+    outer = gt.function(lambda x: gt.grad(f)(x) + f(x))
+    for x in (X, -X):
+        assert_close(outer(x), 6 * x**2 + 2 * np.sum(x**3))
+    assert outer.replays == 1, outer.explain()
+
+
+def test_an_overridden_rule_applies():
+    f = gt.function(gt.grad(lambda x: np.sum(np.sin(x))))
+    f(X), f(X)
+    with gt.registry.override("Sin", lambda op, grad: grad):
+        assert_close(f(X), np.ones(3))
+    assert_close(f(X), np.cos(X))
+
+
+def test_random_draws_follow_the_eager_stream(back_end):
+    def draw(x, scale):
+        gt.random.normal(size=2)  # unused, but it moves the stream on
+        noisy = gt.recompute_grad(lambda x: nn.dropout(x, 0.5) * gt.random.normal(0, scale, 3))
+        return gt.value_and_grad(lambda x: np.sum(noisy(x) ** 2))(x) if x[0] > 0 else x
+
+    runs = []
+    for f in (draw, compiled := gt.function(draw)):
+        gt.random.seed(1)
+        runs.append([f(gt.constant(X * (-1) ** (i // 3)), 1.0 + i) for i in range(12)])
+    assert_close(*runs)
+    assert compiled.replays == 9, compiled.explain()
+
+
+def test_names_of_ops_and_attrs_stay_text(back_end):
+    text = f"x)\nraise SystemExit  # {back_end} '\" lambda"
+    op = gt.register_op(text, lambda x, **attrs: x * len(attrs[text]))
+    f = gt.function(lambda x: op(x, **{text: text}) + 1)
+    for _ in range(2):
+        assert_close(f(X), X * len(text) + 1)
+    assert f.replays == 1
+    assert "raise " not in f.source
+    assert [op.op_name for op in f.operations] == [text, "Add"]
+
+
+def test_errors():
+    with pytest.raises(TypeError, match="Give it a function"):
+        gt.function(3)
+    with pytest.raises(RuntimeError, match="no graph yet"):
+        gt.function(np.sin).source  # noqa: B018
