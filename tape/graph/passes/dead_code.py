@@ -1,21 +1,26 @@
 """Dead code: drop the nodes that no result depends on."""
 
-from gradtape.graph.graph import Graph
-from gradtape.ops.op import Op
+from gradtape.graph.graph import Graph, Node
 
-_MAY_REFUSE = {"Cholesky", "InRange", "Inverse", "Solve", "SolveTriangular"}
+# These refuse some values. Eager mode raises then, even if nobody reads the result.
+_CHECKS = {"Check", "CrossEntropy", "InRange", "RavelIndex", "UnravelIndex"}
+_CHECKS |= {"Cholesky", "Inverse", "Solve", "SolveTriangular"}
+_INDEXING = {"GetItem", "Scatter", "SetItem"}
 
 
 def remove_dead_code(graph: Graph) -> Graph:
-    """The graph with only the nodes that are needed, or that matter by running at all."""
+    """The graph with only the nodes that are needed, or that do more than give a result."""
     needed, kept = set(graph.results), []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs) or _matters(node.op):
+        if not needed.isdisjoint(node.outputs) or _has_effect(node):
             kept.append(node)
             needed.update(node.inputs)
     return graph.rewritten(kept[::-1], {})
 
 
-def _matters(op: Op) -> bool:
-    """Whether it moves a generator on, or Python may have seen its error or its result's shape."""
-    return op.stateful or op.name in _MAY_REFUSE or (op.kind == "other" and not op.shape)
+def _has_effect(node: Node) -> bool:
+    op = node.op
+    if op.name in _INDEXING:  # an index that comes from an input may be out of range
+        return any(x.constant is None and x.dtype.kind in "iu" for x in node.inputs[1:])
+    shape_may_vary = op.kind == "other" and not op.shape  # and Python may have seen that shape
+    return op.stateful or op.foreign or op.name in _CHECKS or shape_may_vary
