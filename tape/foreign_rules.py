@@ -22,7 +22,7 @@ def run_foreign_rule(
         return _on_arrays(op, rule, upstreams)
     stack = current()
     if any(listener.keeps_rules_opaque for listener in stack.listeners):
-        return as_opaque_op(op, rule, upstreams)
+        return as_opaque_op(op, rule, upstreams, keep_none=True)
     try:
         with using(stack.plus(NoExits())):
             tensors = [None if each is None else as_tensor(each) for each in upstreams]
@@ -49,8 +49,14 @@ def _on_arrays(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -> 
     return [each if each is None else each._value for each in _checked(op, result)]
 
 
-def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -> list[Array]:
-    """Run a rule on plain arrays, as one op that listeners see but cannot differentiate."""
+def as_opaque_op(
+    op: ForwardOperation, rule: Rule, upstreams: Sequence[Array], keep_none: bool = False
+) -> list[Array]:
+    """Run a rule on plain arrays, as one op that listeners see but cannot differentiate.
+
+    A gradient of None becomes zeros. With `keep_none` it stays None, and the op refuses a later
+    run in which the rule gives other inputs a gradient.
+    """
     values = [*op.inputs, *op.outputs, *upstreams]
     present = [i for i, x in enumerate(values) if x is not None and type(x) is not Unsaved]
     wanted = [i for i, needed in enumerate(op.needs) if needed]
@@ -58,6 +64,7 @@ def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -
     # The kernel may outlive this pass, so it must not hold on to the values.
     gaps = [x if type(x) is Unsaved else None for x in values]
     record = op._replace(inputs=(), outputs=())
+    given: dict[int, bool] = {}
 
     def kernel(*arrays: Array) -> tuple[Array, ...]:
         filled: list[Array] = list(gaps)
@@ -68,6 +75,9 @@ def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -
         )
         with using(current().for_arrays()):
             gradients = _on_arrays(plain, rule, filled[outputs_end:])
+        for i in wanted if keep_none else ():
+            if given.setdefault(i, gradients[i] is not None) != (gradients[i] is not None):
+                raise LookupError(f"The gradient rule of {_name(record)} gives None only at times.")
         return tuple(
             zeros(filled[i].shape, filled[i].dtype) if gradients[i] is None else gradients[i]
             for i in wanted
@@ -77,7 +87,7 @@ def as_opaque_op(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -
     opaque = Op(_name(op) + OPAQUE_RULE, kernel, foreign=True, stateful="rule" in op.attrs)
     results = apply(opaque, [values[i] for i in present], {})
     by_input = dict(zip(wanted, results if isinstance(results, tuple) else (results,), strict=True))
-    return [by_input.get(i) for i in range(inputs_end)]
+    return [by_input.get(i) if given.get(i, True) else None for i in range(inputs_end)]
 
 
 class NoExits(Listener):

@@ -15,6 +15,7 @@ from gradtape.tape import Tape
 
 def trace_backward(
     tape: Tape,
+    producers: dict[int, ForwardOperation],
     targets: list[Tensor],
     sources: list[Tensor],
     seeds: list[Tensor],
@@ -25,8 +26,8 @@ def trace_backward(
 ) -> tuple[list[Tensor | None], tuple[Program, list[int]] | None]:
     """The gradients, and a program for them with the position in `values` of each of its inputs.
 
-    `values` holds all records' inputs, then their outputs, then the seeds. `lifted` are the
-    positions of the Python numbers that may change.
+    `values` holds the inputs of all `producers`, then their outputs, then the seeds. `lifted` are
+    the positions of the Python numbers that may change.
     """
     trace, positions, declared = Trace(), [], set()
     trace.keeps_rules_opaque = True
@@ -45,10 +46,9 @@ def trace_backward(
             trace.add_input(tensor_id, value)
         return tensor_id
 
-    records = list(tape.producers.values())
+    records = list(producers.values())
     input_ids = {
-        op.output_ids: tuple([declare(i, i in tape.producers) for i in op.input_ids])
-        for op in records
+        op.output_ids: tuple([declare(i, i in producers) for i in op.input_ids]) for op in records
     }
     for op in records:
         for output_id in op.output_ids:

@@ -15,6 +15,7 @@ from gradtape.discarded import OBSERVERS
 from gradtape.graph.picking import picker
 from gradtape.ops.listeners import current
 from gradtape.ops.op import OPS
+from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, wrap
 from gradtape.plan import Work
 from gradtape.settings import settings
@@ -31,7 +32,9 @@ _PATIENCE = 32  # new structures in a row, after which only one tape in _GLANCE 
 _GLANCE = 7
 
 Gradients = list[Tensor | None]
+Producers = dict[int, ForwardOperation]
 _COLUMNS = list(map(itemgetter, range(5)))
+_NUMBER_TYPES = frozenset(PYTHON_NUMBERS)
 _form_of = attrgetter("shape", "dtype")
 
 
@@ -42,7 +45,7 @@ class Structure:
         self.attrs = attrs
         self.countdown = self.wait = REPEATS
         self.failures = 0
-        self.connected: list[bool] = []  # which sources got a gradient the last time
+        self.connected: list[bool] = []  # which sources get a gradient from the compiled pass
         self.compiled: tuple[Program, Callable[[Any], Any]] | None = None
 
 
@@ -52,8 +55,10 @@ class Outline:
     A tape's values are laid out in one list: all inputs, then all outputs, then the seeds.
     """
 
-    def __init__(self, tape: Tape, wiring: Sequence[int | None], values: list[Any]) -> None:
-        records = list(tape.producers.values())
+    def __init__(
+        self, producers: Producers, wiring: Sequence[int | None], values: list[Any]
+    ) -> None:
+        records = list(producers.values())
         readers = [op for op in records for _ in op.inputs]
         makers = [op for op in records for _ in op.outputs]
         outside = [
@@ -68,6 +73,7 @@ class Outline:
         self._arrays = picker([*[i for i in outside if i not in numbers], *unsure])
         self._numbers, self._exponents = picker(sorted(numbers)), picker(exponents)
         self.attrs = picker([i for i, op in enumerate(records) if op.attrs or _is_foreign(op)])
+        self.users_attrs = picker([i for i, op in enumerate(records) if _is_foreign(op)])
         self.structures: OrderedDict[Any, Structure] = OrderedDict()
 
     def forms(self, values: list[Any]) -> Any:
@@ -77,7 +83,10 @@ class Outline:
             forms = tuple(map(_form_of, arrays))
         except AttributeError:  # a number, where an earlier tape had an array
             return None
-        return forms, tuple(map(type, numbers)), repr(self._exponents(values))
+        types = tuple(map(type, numbers))
+        if not _NUMBER_TYPES.issuperset(types):  # or the other way round
+            return None
+        return forms, types, repr(self._exponents(values))
 
 
 def _is_foreign(op: Any) -> bool:
@@ -122,7 +131,10 @@ class HotTapes:
 
         `work` replaces that sweep, to make Jacobians say. Equal works must do the same.
         """
-        structure, outline, values = self._recognise(tape, targets, sources, seeds, (given, work))
+        producers = tape.producers.copy()  # a tensor may die meanwhile, and take records with it
+        structure, outline, values = self._recognise(
+            tape, producers, targets, sources, seeds, (given, work)
+        )
         if self._ops:
             self._ops.note_step(was_hot=bool(structure and structure.compiled))
         if structure and (compiled := structure.compiled):
@@ -139,16 +151,23 @@ class HotTapes:
             structure.countdown -= 1
             if structure.countdown == 0:
                 return self._compile(
-                    structure, outline, tape, targets, sources, seeds, given, work, values
+                    structure,
+                    outline,
+                    tape,
+                    producers,
+                    targets,
+                    sources,
+                    seeds,
+                    given,
+                    work,
+                    values,
                 )
-        gradients = (work or tape.backward)(tape.plan(targets, sources), seeds)
-        if structure and not structure.compiled:
-            structure.connected = [gradient is not None for gradient in gradients]
-        return gradients
+        return (work or tape.backward)(tape.plan(targets, sources), seeds)
 
     def _recognise(
         self,
         tape: Tape,
+        producers: Producers,
         targets: list[Tensor],
         sources: list[Tensor],
         seeds: list[Tensor],
@@ -158,25 +177,28 @@ class HotTapes:
         if self._novelties > _PATIENCE and self._novelties % _GLANCE:
             return None, None, []
         # Whole columns at a time: a loop in Python would cost as much as the compiled pass saves.
-        producers = tape.producers.copy()
         names, inputs, outputs, attrs, input_ids = [
             tuple(map(column, producers.values())) for column in _COLUMNS
         ]
         position = dict(zip(producers, count())).get
         wiring = tuple(map(position, chain.from_iterable(input_ids)))
         ends = (
-            [position(target.id) for target in targets],
-            [tuple(map(position, tape.ids_of(x))) for x in sources],
+            tuple([position(target.id) for target in targets]),
+            tuple([tuple(map(position, tape.ids_of(x))) for x in sources]),
         )
-        key = names, wiring, tuple(map(len, inputs)), tuple(ends[0]), tuple(ends[1]), task
         values = [*chain.from_iterable(inputs), *chain.from_iterable(outputs)]
+        key = names, wiring, tuple(map(len, inputs)), len(values), ends, task
         values += [seed._value for seed in seeds]
         if "CustomGradient" in names or "Recompute" in names or None in ends[0]:
             return None, None, []  # its rule is a new function every time
 
         with self._lock:
-            outline = _recall(self._outlines, key, _OUTLINES, lambda: Outline(tape, wiring, values))
-            forms, attrs = outline.forms(values), outline.attrs(attrs)
+            outline = _recall(
+                self._outlines, key, _OUTLINES, lambda: Outline(producers, wiring, values)
+            )
+            # To a user's rule, 1 may differ from 1.0, and 0.0 from -0.0.
+            attrs = outline.attrs(attrs), [repr(x) for x in outline.users_attrs(attrs) if x]
+            forms = outline.forms(values)
             if forms is None:
                 del self._outlines[key]
                 return None, None, []
@@ -193,6 +215,7 @@ class HotTapes:
         structure: Structure,
         outline: Outline,
         tape: Tape,
+        producers: Producers,
         targets: list[Tensor],
         sources: list[Tensor],
         seeds: list[Tensor],
@@ -203,10 +226,10 @@ class HotTapes:
         from gradtape.graph.backward import trace_backward
 
         gradients, compiled = trace_backward(
-            tape, targets, sources, seeds, given, outline.lifted, values, work
+            tape, producers, targets, sources, seeds, given, outline.lifted, values, work
         )
-        # Inside a graph, a user's rule that returns None gives zeros instead.
-        if compiled and structure.connected == [gradient is not None for gradient in gradients]:
+        if compiled:
+            structure.connected = [gradient is not None for gradient in gradients]
             structure.compiled = compiled[0], picker(compiled[1])
             if compiled[0].is_native:
                 from gradtape.graph.hot_ops import hot_ops
@@ -219,8 +242,7 @@ class HotTapes:
                     oldest = self._compiled.pop(0)
                     oldest.compiled = None
                     oldest.countdown = oldest.wait = 4 * oldest.wait
-            return gradients
-        return (work or tape.backward)(tape.plan(targets, sources), seeds)
+        return gradients
 
 
 def _recall(cache: "OrderedDict[Any, Any]", key: Any, limit: int, make: Callable[[], Any]) -> Any:
