@@ -226,6 +226,8 @@ def _call_kernel(node: Node, arrays: list[Any]) -> None:
         for x, array in zip(node.inputs, arrays, strict=False)
     ]
     outputs = arrays[len(inputs) :]
+    if node.op.foreign:  # a user's code may keep what it gets, and the arena is overwritten
+        inputs = [x.copy() if type(x) is np.ndarray else x for x in inputs]
     if node.op.name == "MatMul":
         matmul_into(*inputs, *outputs)
     elif isinstance(node.op.kernel, np.ufunc):
