@@ -142,11 +142,17 @@ def _conv2d_kernel(x: Array, grad: Array, shape: Shape, groups: int, **geometry:
     together = max(
         n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * pixels <= _DEPTH // 2)
     )
-    if count // together * math.prod(shape) > 4 * (x.size + grad.size):
+    # A large image goes in bands of rows, since one long float32 sum drifts.
+    height, width = grad.shape[1:3]
+    band = max(
+        n for n in range(1, height + 1) if height % n == 0 and (n == 1 or n * width <= 4 * _DEPTH)
+    )
+    if count // together * height // band * math.prod(shape) > 4 * (x.size + grad.size):
         return None  # the partial sums would outweigh the images
     patches = _patches(x, shape[:2], **geometry)
-    patches = patches.reshape(-1, together, *patches.shape[1:]).transpose(0, 4, 5, 6, 1, 2, 3)
-    return _contracted(patches, grad.reshape(-1, together, *grad.shape[1:]), 1, 3).sum(0)
+    parts = count // together, together, height // band, band, width
+    patches = patches.reshape(*parts, *shape[:3]).transpose(0, 2, 5, 6, 7, 1, 3, 4)
+    return _contracted(patches, grad.reshape(*parts, -1).swapaxes(1, 2), 2, 3).sum((0, 1))
 
 
 def _conv2d_input(
@@ -225,6 +231,8 @@ def _block(template: Any, shape: Shape) -> Any:
 
 
 def _power(x: Array, y: Any) -> Array:
+    if type(y) is float and y == 0.5:
+        return np.sqrt(x)  # as NumPy does; pow differs at -inf
     if type(y) not in (int, float) or x.dtype.kind != "f" or y not in (-1, 1, 2, 3, 4, 5, 6):
         return None
     return 1 / x if y == -1 else functools.reduce(operator.mul, [x] * int(y))
@@ -233,9 +241,9 @@ def _power(x: Array, y: Any) -> Array:
 def _shifted(x: Array, axis: Shape) -> tuple[Array, Array, Array]:
     """`x` less its maximum, that maximum, and the sum of the exponentials."""
     top = x.max(axis, keepdims=True)
-    _require(top != np.inf)
-    top = np.where(np.isfinite(top), top, 0)
-    return x - top, top, np.exp(x - top).sum(axis, keepdims=True)
+    # Terms of +inf share all the weight of their row, and a row of -inf stays as it is.
+    shifted = np.where(x == np.inf, 0, x - np.where(top == -np.inf, 0, top))
+    return shifted, top, np.exp(shifted).sum(axis, keepdims=True)
 
 
 def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
