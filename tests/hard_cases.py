@@ -25,10 +25,14 @@ class HardCase:
     def point(self):
         return np.array(self.x, self.dtype)
 
+    def __post_init__(self):
+        function = eval(f"lambda x: {self.expr}", {"np": np, "special": gt.special})
+        object.__setattr__(self, "function", function)
+
     def loss(self, x):
         """`sum(expr)`. The forward pass may warn, as it would in NumPy."""
         with np.errstate(all="ignore"):
-            return np.sum(eval(self.expr, {"np": np, "special": gt.special, "x": x}))
+            return np.sum(self.function(x))
 
     def gradient(self, x):
         """The derivative that `grad` states. It accepts tensors, so it can be transformed."""
