@@ -223,6 +223,7 @@ def report(rows, worst):
     return "\n\n".join(lines)
 
 
+@mock.patch.object(gt.config, "hot_tapes", False)  # time the plain sweep, not compiled code
 def discard_check(seconds, scale):
     """Return a table of what looking for discarded elements adds to an ordinary backward pass."""
     rows = []

@@ -24,3 +24,9 @@ def test_only_ops_that_numpy_does_not_excuse_are_over_the_limit():
     summary, against_torch, against_numpy = ops.report(rows, worst=1).split("\n\n")
     assert "PyTorch runs 3" in summary and "1 are over the limit" in summary
     assert "slow *" in against_torch and "alone" in against_numpy
+
+
+def test_the_check_for_discarded_elements_is_found_and_timed(monkeypatch):
+    monkeypatch.setattr(ops, "CASES", [case for case in ops.CASES if case.name == "mlp"])
+    rows = ops.discard_check(seconds=0, scale=0.1).splitlines()[2:]
+    assert len(rows) == 2 and all(row.endswith("% |") for row in rows)
