@@ -1,6 +1,5 @@
 """`GradientRegistry`: the gradient rule of each op, by name."""
 
-import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,23 +33,6 @@ class Rule:
     fill_zeros: bool = True
     # A rule from outside the library gets read-only arrays, and its results are checked.
     foreign: bool = True
-
-
-@functools.lru_cache(4096)
-def positions_read(rule: Rule, wanted: tuple[bool, ...]) -> frozenset[int]:
-    """The input positions, and perhaps OUTPUTS, that a rule reads to give these gradients."""
-    saves, inputs = rule.saves, range(len(wanted))
-    if isinstance(saves, tuple):
-        return frozenset(saves)
-    if not isinstance(saves, str):
-        return frozenset(position for i in inputs if wanted[i] for position in saves[i])
-    if saves == "indices":  # integers are never wanted
-        return frozenset(i for i in inputs if not wanted[i])
-    if saves == "others":
-        several = wanted.count(True) > 1
-        return frozenset(i for i in inputs if not wanted[i] or several)
-    named = {"all": [*inputs, OUTPUTS], "inputs": inputs, "outputs": [OUTPUTS], "none": []}
-    return frozenset(named[saves])
 
 
 class GradientRegistry:

@@ -1,22 +1,20 @@
 """The one path that every op takes: run the kernel, and tell whoever is listening."""
 
 from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 
-from gradtape.ops import placement
+from gradtape.ops import fast_paths, placement
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.listeners import OPEN, Stack, current
 from gradtape.ops.op import Array, Attrs, Op, define
 from gradtape.ops.placement import LEASES
-from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS, Tensor, as_numeric, next_id, wrap
+from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
 
 # Machine code for the ops that a training loop repeats. Each gives None for a form that it lacks.
 HOT_KERNELS: dict[Op, Callable[[Sequence[Any], Attrs], Any]] = {}
 _SEQUENCES = (list, tuple)
-_SCALARS = frozenset({bool, int, float, np.float32, np.float64, np.int64})
 
 
 def primitive(
@@ -29,9 +27,9 @@ def primitive(
     """
     op = define(Op(name, kernel, **traits))
     if arity == 1:
-        return _unary(op)
+        return fast_paths.unary(op, apply, run_kernel)
     if arity == 2:
-        return _binary(op)
+        return fast_paths.binary(op, apply, run_kernel)
     return lambda *inputs, **attrs: apply(op, inputs, attrs)
 
 
@@ -108,86 +106,4 @@ def holds_tensor(x: Any) -> bool:
     """Whether this is a tensor, or a nested list with a tensor in it."""
     if not isinstance(x, list | tuple):
         return isinstance(x, Tensor)
-    return not _SCALARS.issuperset(map(type, x)) and any(map(holds_tensor, x))
-
-
-# The fast paths do what `apply` does, for tensors and numbers when only tapes are listening.
-# They spell out `wrap`, because on small arrays one more call costs as much as the kernel.
-
-_new = object.__new__
-
-
-def _light_up_to(op: Op) -> int:
-    """The bytes below which an op's plain kernel is the best, whatever else there is."""
-    if op.kind == "linear" or op.name in ("Identity", "StopGradient", "Assign"):
-        return LARGE
-    is_one_call = isinstance(op.kernel, np.ufunc | BuiltinFunctionType) or op.name in (
-        "MatMul",
-        "Relu",
-    )
-    return 4096 if is_one_call else 0
-
-
-def _unary(op: Op) -> Callable[..., Any]:
-    kernel, light = op.kernel, _light_up_to(op)
-
-    def call(x: Any, /, **attrs: Any) -> Any:
-        stack = current()
-        if stack.quick != len(OPEN):
-            return apply(op, (x,), attrs)
-        if type(x) is not Tensor:
-            if not isinstance(x, Tensor):
-                return apply(op, (x,), attrs)
-            x = x._read()
-        a = x._value
-        nbytes = a.nbytes
-        if nbytes >= light:
-            value = run_kernel(op, (a,), attrs)
-        else:
-            value = kernel(a, **attrs) if attrs else kernel(a)
-        out = _new(Tensor)
-        out._tapes = ()
-        out._value = value
-        out.id = next_id()
-        for tape in stack.listeners:
-            tape.record(op, (x.id,), (a,), out, attrs, nbytes)
-        return out
-
-    return call
-
-
-def _binary(op: Op) -> Callable[..., Any]:
-    kernel, light = op.kernel, _light_up_to(op)
-
-    def call(x: Any, y: Any, /) -> Any:
-        stack = current()
-        if stack.quick != len(OPEN):
-            return apply(op, (x, y), {})
-        if type(x) is Tensor:
-            a, x_id = x._value, x.id
-            nbytes = a.nbytes
-        elif type(x) in _SCALARS and isinstance(y, Tensor):
-            a, x_id, nbytes = x, NO_ID, 0
-        elif isinstance(x, Tensor) and not x.weak:
-            return call(x._read(), y)
-        else:
-            return apply(op, (x, y), {})
-        if type(y) is not Tensor and type(y) in _SCALARS:
-            b, y_id = y, NO_ID
-        else:
-            if type(y) is not Tensor:
-                if not isinstance(y, Tensor) or y.weak:
-                    return apply(op, (x, y), {})
-                y = y._read()
-            b, y_id = y._value, y.id
-            nbytes += b.nbytes
-        value = kernel(a, b) if nbytes < light else run_kernel(op, (a, b), {})
-        out = _new(Tensor)
-        out._tapes = ()
-        out._value = value
-        out.id = next_id()
-        for tape in stack.listeners:
-            tape.record(op, (x_id, y_id), (a, b), out, None, nbytes)
-        return out
-
-    return call
+    return not fast_paths.SCALARS.issuperset(map(type, x)) and any(map(holds_tensor, x))

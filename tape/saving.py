@@ -1,22 +1,41 @@
 """Which values a record keeps: those that its rule will read, as they were when the op ran."""
 
+import functools
 import weakref
 from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradtape.gradients.registry import OUTPUTS, Rule, positions_read
+from gradtape.gradients.registry import OUTPUTS, Rule
 from gradtape.ops import buffers
 from gradtape.ops.op import Array
 from gradtape.ops.operation import unsaved
 from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS
 
-SMALL = 512  # bytes; an array this small is cheaper to keep than to describe
-SPARE = 2**20  # bytes of results that a tape keeps whole before it starts to choose
+# Choosing what to keep takes longer than a small op. So a record with SMALL values is kept whole,
+# as is one with MODEST inputs until the tape's results have come to SPARE. All are in bytes.
+SMALL, MODEST, SPARE = 512, 32 * 1024, 2**20
 
 # A tape's copies of outside arrays, by where the original lies. Only records keep them alive.
 Copies: TypeAlias = dict[tuple[Any, ...], weakref.ref[Any]]
+
+
+@functools.lru_cache(4096)
+def positions_read(rule: Rule, wanted: tuple[bool, ...]) -> frozenset[int]:
+    """The input positions, and perhaps OUTPUTS, that a rule reads to give these gradients."""
+    saves, inputs = rule.saves, range(len(wanted))
+    if isinstance(saves, tuple):
+        return frozenset(saves)
+    if not isinstance(saves, str):
+        return frozenset(position for i in inputs if wanted[i] for position in saves[i])
+    if saves == "indices":  # integers are never wanted
+        return frozenset(i for i in inputs if not wanted[i])
+    if saves == "others":
+        several = wanted.count(True) > 1
+        return frozenset(i for i in inputs if not wanted[i] or several)
+    named = {"all": [*inputs, OUTPUTS], "inputs": inputs, "outputs": [OUTPUTS], "none": []}
+    return frozenset(named[saves])
 
 
 def values_to_keep(

@@ -5,10 +5,18 @@ A *stray* is a result that another thread or task computed from the tape's tenso
 """
 
 import enum
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
+from gradtape.ops.escapes import escape_error
+from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.tensor import Tensor, is_trainable
+from gradtape.ops.variable import Variable
 from gradtape.plan import Plan, downstream
+
+if TYPE_CHECKING:
+    from gradtape.tape import Tape
 
 
 class Claim(enum.IntEnum):
@@ -21,6 +29,36 @@ class Claim(enum.IntEnum):
     SHARED = 1  # a variable: any thread may evaluate the model while another trains it
     WATCHED = 2  # a watched tensor: a thread with tapes of its own may be using it too
     COMPUTED = 3  # the result of a recorded op
+
+
+def note_strays(
+    tape: "Tape", name: str, inputs: Sequence[Array], outputs: Sequence[Tensor], alone: bool
+) -> None:
+    """Mark what another thread computed from a tape's tensors, or refuse their escape there."""
+    if name in OPS and not OPS[name].differentiable:
+        return
+    claim = max([_claim(tape, x) for x in inputs if isinstance(x, Tensor)], default=Claim.NONE)
+    if not outputs and claim >= (Claim.WATCHED if alone else Claim.COMPUTED):
+        raise escape_error(name, "a tape in another thread or task")
+    # Using a shared value elsewhere is fine, until the result comes back to a target.
+    if claim >= (Claim.SHARED if alone else Claim.COMPUTED):
+        for output in outputs:
+            if is_trainable(output.dtype) and not tape.tracks(output):
+                tape._strays[output.id] = claim
+                tape._add_leaf(output.id)
+
+
+def _claim(tape: "Tape", tensor: Tensor) -> Claim:
+    if isinstance(tensor, Variable):
+        return Claim.SHARED if tape._would_watch(tensor) else Claim.NONE
+    if tensor.id in tape._alive:
+        return Claim.COMPUTED
+    if not tape.tracks(tensor):
+        return Claim.NONE
+    if tensor.id in tape._strays:
+        return tape._strays[tensor.id]
+    is_snapshot = any(tensor.id in ids for ids in list(tape.variables.values()))
+    return Claim.SHARED if is_snapshot else Claim.WATCHED
 
 
 def refuse_strays(

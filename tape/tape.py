@@ -7,17 +7,16 @@ from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward
 from gradtape.gradients.registry import GradientRegistry, registry
 from gradtape.ops import nest, placement
-from gradtape.ops.buffers import LARGE
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import Exit, Listener, Stack, current
-from gradtape.ops.op import OPS, Array, Attrs, Op
+from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
 from gradtape.ops.variable import Variable
 from gradtape.plan import Plan, downstream, seeds_for
-from gradtape.saving import SMALL, SPARE, Copies, values_to_keep
-from gradtape.strays import Claim, missed_an_op, refuse_half_seen, refuse_strays
+from gradtape.saving import MODEST, SMALL, SPARE, Copies, values_to_keep
+from gradtape.strays import Claim, missed_an_op, note_strays, refuse_half_seen, refuse_strays
 
 LEAF = ForwardOperation("Watch", (), (), NO_ATTRS, (), ())  # the producer of a watched tensor
 
@@ -144,7 +143,7 @@ class Tape(Listener):
             return
         output_id, outputs = output.id, (output._value,)
         self._spare -= outputs[0].nbytes
-        if nbytes >= LARGE or (self._spare < 0 and nbytes + outputs[0].nbytes >= SMALL):
+        if nbytes >= MODEST or (self._spare < 0 and nbytes + outputs[0].nbytes >= SMALL):
             rule = self.registry.table().get(op.name)
             inputs, outputs = values_to_keep(rule, uses, input_ids, inputs, outputs, self._copies)
         attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
@@ -260,27 +259,5 @@ class Tape(Listener):
     def overhear(
         self, name: str, inputs: Sequence[Array], outputs: Sequence[Tensor], alone: bool
     ) -> None:
-        if not self.active or (name in OPS and not OPS[name].differentiable):
-            return
-        claims = [self._claim_on(x) for x in inputs if isinstance(x, Tensor)]
-        claim = max(claims, default=Claim.NONE)
-        if not outputs and claim >= (Claim.WATCHED if alone else Claim.COMPUTED):
-            raise escape_error(name, "a tape in another thread or task")
-        # Using a shared value elsewhere is fine, until the result comes back to a target.
-        if claim >= (Claim.SHARED if alone else Claim.COMPUTED):
-            for output in outputs:
-                if is_trainable(output.dtype) and output.id not in self._uses:
-                    self._strays[output.id] = claim
-                    self._add_leaf(output.id)
-
-    def _claim_on(self, tensor: Tensor) -> Claim:
-        if isinstance(tensor, Variable):
-            return Claim.SHARED if self._would_watch(tensor) else Claim.NONE
-        if tensor.id in self._alive:
-            return Claim.COMPUTED
-        if tensor.id not in self._uses:
-            return Claim.NONE
-        if tensor.id in self._strays:
-            return self._strays[tensor.id]
-        is_snapshot = any(tensor.id in ids for ids in list(self.variables.values()))
-        return Claim.SHARED if is_snapshot else Claim.WATCHED
+        if self.active:
+            note_strays(self, name, inputs, outputs, alone)

@@ -11,7 +11,7 @@ from gradtape.discarded import OBSERVERS, MaskedSweep, backward
 from gradtape.explain import formulas, text
 from gradtape.explain.kinks import kink_of
 from gradtape.explain.records import Listing, Record, Value
-from gradtape.gradients.registry import OUTPUTS, Rule, positions_read
+from gradtape.gradients.registry import OUTPUTS, Rule
 from gradtape.ops import nest
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current, using
@@ -19,6 +19,7 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, read_only
 from gradtape.plan import Plan
+from gradtape.saving import positions_read
 from gradtape.sweep import Sweep, conform
 
 

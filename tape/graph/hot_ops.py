@@ -18,12 +18,12 @@ from gradtape.graph.graph import Graph, Mismatch, Node, Value
 from gradtape.graph.native.instructions import is_native
 from gradtape.graph.native.runner import Runner
 from gradtape.ops.dispatch import HOT_KERNELS
+from gradtape.ops.fast_paths import COSTLY_UFUNCS
 from gradtape.ops.op import OPS, Attrs, Op
 from gradtape.ops.tensor import PYTHON_NUMBERS
 from gradtape.settings import settings
 
 _REMEMBERED = 512
-_COSTLY_UFUNCS = {np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, np.cosh}
 _layout_of = attrgetter("shape", "strides", "dtype")
 
 
@@ -103,7 +103,7 @@ def _is_heavy(op: Op, values: Sequence[Any]) -> bool:
     if op.name in ("Sigmoid", "SechSquared", "Gelu", "GeluSlope", "LogSumExp"):
         return size > 1
     if op.kind == "elementwise":
-        return size >= (2**10 if op.kernel in _COSTLY_UFUNCS else 2**13)
+        return size >= (2**10 if op.kernel in COSTLY_UFUNCS else 2**13)
     return op.kind != "reduction" or size >= 2**10
 
 

@@ -109,7 +109,7 @@ class Writer:
             and kernel is vars(np)[kernel.__name__]
         ):
             return f"np.{kernel.__name__}"
-        return self._global(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op.name).lower(), kernel)
+        return self._global(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", op.name).lower(), kernel)
 
     def _name(self, value: Value) -> str:
         if value.constant is None:

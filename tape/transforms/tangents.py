@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.foreign_rules import run_foreign_rule
-from gradtape.gradients.registry import Rule, positions_read, registry
+from gradtape.gradients.registry import Rule, registry
 from gradtape.ops.dispatch import apply, run_kernel
 from gradtape.ops.elementwise import select
 from gradtape.ops.indexing import Piece, scatter
@@ -23,6 +23,7 @@ from gradtape.ops.shapes import broadcast
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
 from gradtape.ops.values import as_tensor, cast, operand, zeros
 from gradtape.plan import Plan
+from gradtape.saving import positions_read
 from gradtape.sweep import Sweep, as_tensors, conform
 from gradtape.tape import Tape
 

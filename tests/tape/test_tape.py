@@ -150,13 +150,17 @@ def test_saved_values_go_when_the_tape_is_done(end):
     assert value() is None
 
 
-def test_a_value_that_no_rule_reads_is_not_kept():
-    with watching(np.ones(1000)) as (tape, x):
-        between = x + 1
-        y, value = between * gt.constant(np.full(1000, 2.0)), weakref.ref(between._value)
+@pytest.mark.parametrize(("size", "most_bytes"), [(5000, 0), (1000, 2**20)])
+def test_values_that_no_rule_reads_are_not_kept_beyond_a_spare_megabyte(size, most_bytes):
+    with watching(np.ones(size)) as (tape, x):
+        y, values = x, []
+        for _ in range(300):
+            between = y + 1
+            y = between * gt.constant(np.ones(size))
+            values.append(weakref.ref(between._value))
         del between
-        assert value() is None
-    assert_array_equal(tape.gradient(y, x), np.full(1000, 2))
+        assert sum(value().nbytes for value in values if value() is not None) <= most_bytes
+    assert_array_equal(tape.gradient(y, x), np.ones(size))
 
 
 def test_memory_is_flat_over_many_steps():

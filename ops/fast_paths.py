@@ -1,0 +1,98 @@
+"""What `dispatch.apply` does, spelt out for the commonest case: tensors and numbers under tapes.
+
+On small arrays one more Python call costs as much as the kernel, so these make as few as they can.
+"""
+
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops.buffers import LARGE
+from gradtape.ops.listeners import OPEN, current
+from gradtape.ops.op import Attrs, Op
+from gradtape.ops.tensor import NO_ID, Tensor, next_id
+
+Runs = Callable[[Op, Sequence[Any], Attrs], Any]
+
+SCALARS = frozenset({bool, int, float, np.float32, np.float64, np.int64})
+COSTLY_UFUNCS = {np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, np.cosh}
+_new = object.__new__
+
+
+def _light_up_to(op: Op) -> int:
+    """The bytes of an input below which an op's plain kernel is the best, whatever else it has."""
+    if op.kind == "linear" or op.name in ("Identity", "StopGradient", "Assign"):
+        return LARGE // 2
+    if op.kernel in COSTLY_UFUNCS or op.name == "MatMul":
+        return 4096
+    is_one_call = isinstance(op.kernel, np.ufunc | BuiltinFunctionType) or op.name == "Relu"
+    return LARGE // 4 if is_one_call else 0
+
+
+def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
+    """The function that calls an op of one input. It falls back on `apply`."""
+    kernel, light = op.kernel, _light_up_to(op)
+
+    def call(x: Any, /, **attrs: Any) -> Any:
+        stack = current()
+        if stack.quick != len(OPEN):
+            return apply(op, (x,), attrs)
+        if type(x) is not Tensor:
+            if not isinstance(x, Tensor):
+                return apply(op, (x,), attrs)
+            x = x._read()
+        a = x._value
+        nbytes = a.nbytes
+        if nbytes >= light:
+            value = run_kernel(op, (a,), attrs)
+        else:
+            value = kernel(a, **attrs) if attrs else kernel(a)
+        out = _new(Tensor)
+        out._tapes = ()
+        out._value = value
+        out.id = next_id()
+        for tape in stack.listeners:
+            tape.record(op, (x.id,), (a,), out, attrs, nbytes)
+        return out
+
+    return call
+
+
+def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
+    """The function that calls an op of two inputs and no attrs. It falls back on `apply`."""
+    kernel, light = op.kernel, 2 * _light_up_to(op)
+
+    def call(x: Any, y: Any, /) -> Any:
+        stack = current()
+        if stack.quick != len(OPEN):
+            return apply(op, (x, y), {})
+        if type(x) is Tensor:
+            a, x_id = x._value, x.id
+            nbytes = a.nbytes
+        elif type(x) in SCALARS and isinstance(y, Tensor):
+            a, x_id, nbytes = x, NO_ID, 0
+        elif isinstance(x, Tensor) and not x.weak:
+            return call(x._read(), y)
+        else:
+            return apply(op, (x, y), {})
+        if type(y) is not Tensor and type(y) in SCALARS:
+            b, y_id = y, NO_ID
+        else:
+            if type(y) is not Tensor:
+                if not isinstance(y, Tensor) or y.weak:
+                    return apply(op, (x, y), {})
+                y = y._read()
+            b, y_id = y._value, y.id
+            nbytes += b.nbytes
+        value = kernel(a, b) if nbytes < light else run_kernel(op, (a, b), {})
+        out = _new(Tensor)
+        out._tapes = ()
+        out._value = value
+        out.id = next_id()
+        for tape in stack.listeners:
+            tape.record(op, (x_id, y_id), (a, b), out, None, nbytes)
+        return out
+
+    return call
