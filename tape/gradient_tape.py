@@ -18,7 +18,7 @@ from gradtape.ops.variable import Variable
 from gradtape.plan import seeds_for
 from gradtape.settings import settings
 from gradtape.tape import Tape
-from gradtape.transforms import tape_jacobian
+from gradtape.transforms import repeated, tape_jacobian
 from gradtape.why_none import Wiring
 
 if TYPE_CHECKING:
@@ -167,8 +167,8 @@ class GradientTape:
     ) -> list[Tensor | None]:
         """For `hessian` and `hvp`: a function from `second_order`, run on this tape."""
         self._check_finite([target], sources)
-        entries = 0 if directions else sum([x.size for x in sources]) ** 2
-        return self._spend(tape_jacobian.carry_out, [target], sources, directions, work, entries)  # type: ignore[no-any-return]
+        entries = sum([x.size for x in sources]) ** (1 if directions else 2)
+        return self._spend(repeated.carry_out, [target], sources, directions, work, entries)  # type: ignore[no-any-return]
 
     def why_none(self, target: Any, source: Tensor) -> str | None:
         """Where the path from a source to a target broke, or None if it is whole."""
@@ -318,6 +318,8 @@ def _gradients(
 ) -> list[Tensor | None]:
     if settings.hot_tapes and may_be_hot(tape):
         return hot_tapes.gradients(tape, targets, sources, seeds, given)
+    if not given and (found := repeated.per_example_gradients(tape, targets, sources, seeds)):
+        return found
     return tape.backward(tape.plan(targets, sources), seeds)
 
 

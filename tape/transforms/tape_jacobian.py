@@ -2,31 +2,27 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward, found_nan
-from gradtape.graph.hot import hot_tapes, may_be_hot
 from gradtape.ops import buffers
 from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import current, using
 from gradtape.ops.op import Array, Shape
-from gradtape.ops.operation import Unsaved, unsaved
 from gradtape.ops.shapes import concatenate, moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import as_tensor, cast, zeros
 from gradtape.plan import Plan, seeds_for
-from gradtape.settings import settings
 from gradtape.tape import Tape
+from gradtape.transforms.repeated import carry_out
 from gradtape.transforms.tangents import push_forward
 from gradtape.transforms.vmap import Batcher
 
 _CHUNK_BYTES = 2 * 2**20  # for the widest value of a sweep: small enough to stay in the cache
 _LEAST_ROWS = 16  # fewer, and reading each saved value again costs more than the work on it
 
-_MOST_COMPILED = 2**18  # entries; a larger Jacobian gains nothing from compiling
 
 Block = Tensor | None  # the Jacobian of one target by one source
 
@@ -38,43 +34,6 @@ def jacobians(
     entries = sum([x.size for x in targets]) * sum([x.size for x in sources])
     blocks = iter(carry_out(tape, targets, sources, [], all_blocks, entries))
     return [[next(blocks) for _ in sources] for _ in targets]
-
-
-class _Job(NamedTuple):
-    """A function of a plan and of the shapes and dtypes at its ends. It can serve as a key."""
-
-    function: Callable[..., list[Block]]
-    targets: tuple[Unsaved, ...]
-    sources: tuple[Unsaved, ...]
-
-    def __call__(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Block]:
-        return self.function(plan, self.targets, self.sources, *seeds)
-
-
-def carry_out(
-    tape: Tape,
-    targets: Sequence[Tensor],
-    sources: Sequence[Tensor],
-    seeds: list[Tensor],
-    function: Callable[..., list[Block]],
-    entries: int = 0,
-) -> list[Block]:
-    """`function(plan, targets, sources, *seeds)`, compiled if the tape keeps repeating.
-
-    The function reads only the shapes and dtypes of the targets and sources. `entries` is the size
-    of the Jacobian that it makes.
-    """
-    job = _Job(
-        function, *[tuple([unsaved(x.shape, x.dtype) for x in xs]) for xs in (targets, sources)]
-    )
-    if settings.hot_tapes and entries <= _MOST_COMPILED and may_be_hot(tape):
-        # A compiled pass runs users' rules as opaque ops, which have no derivatives of their own.
-        rules = map(
-            tape.registry.table().get, {op.op_name for op in tape.producers.values()} - {"Watch"}
-        )
-        if all([rule and not rule.foreign for rule in rules]):
-            return hot_tapes.gradients(tape, list(targets), list(sources), seeds, True, job)  # type: ignore[arg-type]
-    return job(tape.plan(targets, sources), seeds)
 
 
 def all_blocks(plan: Plan, targets: Sequence[Array], sources: Sequence[Array]) -> list[Block]:

@@ -28,8 +28,8 @@ class Batched:
     def __init__(self, batcher: "Batcher", whole: Tensor) -> None:
         self.batcher = batcher
         self.whole = whole  # all examples, along the first axis
-        self.shape, self.dtype = whole._value.shape[1:], whole._value.dtype
-        self.ndim = len(self.shape)
+        value = whole._value
+        self.shape, self.dtype, self.ndim = value.shape[1:], value.dtype, value.ndim - 1
 
     @property
     def size(self) -> int:
@@ -59,7 +59,7 @@ class Batcher(Listener):
 
     def example(self, whole: Array) -> Tensor:
         """The tensor that stands for each entry along the first axis."""
-        return wrap(Batched(self, as_tensor(whole)))
+        return wrap(Batched(self, whole if type(whole) is Tensor else as_tensor(whole)))
 
     def whole(self, x: Array) -> Tensor:
         """All examples of a value, along a new first axis."""

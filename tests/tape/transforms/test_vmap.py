@@ -6,6 +6,7 @@ import pytest
 from support import assert_close
 
 import gradtape as gt
+from gradtape.graph.hot import hot_tapes
 
 pytestmark = pytest.mark.filterwarnings("error")
 rng = np.random.default_rng(0)
@@ -159,3 +160,18 @@ def test_bad_axes(options, args, message):
 def test_a_shape_that_differs_between_examples_is_refused(f):
     with pytest.raises((ValueError, TypeError), match="vmap"):
         gt.vmap(f)(np.array([[0.0, 0.0, 1.0], [1.0, 2.0, 3.0]]))
+
+
+def test_repeated_per_example_gradients_are_compiled_and_follow_their_values():
+    def f(w, shift, unused, a, row):
+        with np.errstate(invalid="ignore"):
+            return np.where(a[row] > 0, np.sqrt(a[row]), 0) * np.sin(a @ w) + shift**2
+
+    gradients = gt.vmap(gt.grad(f, (0, 1, 2)), (None, None, None, 0, 0), (0, None, None))
+    hot_tapes.clear()
+    for step in range(16):
+        size = 3 if step == 13 else 4
+        w, a, rows = rng.normal(size=3), rng.normal(size=(size, 3)), rng.integers(3, size=size)
+        scale = np.sqrt(np.maximum(a[np.arange(size), rows], 0)) * np.cos(a @ w)
+        assert_close(gradients(w, float(step), 1.0, a, rows), (scale[:, None] * a, 2 * step, 0))
+    assert len(hot_tapes._compiled) == 1

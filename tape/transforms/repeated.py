@@ -1,0 +1,122 @@
+"""Using hot tapes for the transforms: small work on a tape that keeps repeating is compiled."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gradtape.discarded import backward
+from gradtape.graph.hot import Gradients, hot_tapes, may_be_hot
+from gradtape.ops.listeners import Stack, current, using
+from gradtape.ops.operation import ForwardOperation, Unsaved, new_record, unsaved
+from gradtape.ops.tensor import Tensor, wrap
+from gradtape.plan import Plan
+from gradtape.settings import settings
+from gradtape.tape import LEAF, Tape
+from gradtape.transforms.vmap import Batched, Batcher
+
+# Elements in one value or result. Beyond this the time goes to the kernels, and BLAS is faster.
+_LARGEST = 2**17
+
+
+class _Job(NamedTuple):
+    """A function of a plan and of the shapes and dtypes at its ends. It can serve as a key."""
+
+    function: Callable[..., Gradients]
+    targets: tuple[Unsaved, ...]
+    sources: tuple[Unsaved, ...]
+
+    def __call__(self, plan: Plan, seeds: Sequence[Tensor]) -> Gradients:
+        return self.function(plan, self.targets, self.sources, *seeds)
+
+
+def carry_out(
+    tape: Tape,
+    targets: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    seeds: list[Tensor],
+    function: Callable[..., Gradients],
+    entries: int,
+) -> Gradients:
+    """`function(plan, targets, sources, *seeds)`, whose results have this many entries.
+
+    The function gets only the shapes and dtypes of the targets and sources.
+    """
+    job: Any = _Job(function, _forms(targets), _forms(sources))
+    if entries <= _LARGEST and _is_worth_compiling(tape):
+        return hot_tapes.gradients(tape, list(targets), list(sources), seeds, True, job)
+    return job(tape.plan(targets, sources), seeds)  # type: ignore[no-any-return]
+
+
+def _forms(tensors: Sequence[Tensor]) -> tuple[Unsaved, ...]:
+    return tuple([unsaved(x.shape, x.dtype) for x in tensors])
+
+
+def _is_worth_compiling(tape: Tape) -> bool:
+    if not (settings.hot_tapes and may_be_hot(tape)):
+        return False
+    rules = tape.registry.table()
+    for op in tape.producers.copy().values():
+        # A compiled pass runs users' rules as opaque ops, which have no derivatives of their own.
+        if op is not LEAF and (op.op_name not in rules or rules[op.op_name].foreign):
+            return False
+        if op.op_name == "Recompute":
+            return False
+        for x in op.inputs + op.outputs:
+            if getattr(x, "size", 1) > _LARGEST:
+                return False
+    return True
+
+
+class _BatchedSweep(NamedTuple):
+    """The sweep of a tape inside `vmap`, from records that hold all the examples."""
+
+    size: int
+
+    def __call__(self, plan: Plan, seeds: Sequence[Tensor]) -> Gradients:
+        """The gradients that vary from example to example, and then those that do not."""
+        batcher = Batcher(self.size)
+
+        def rebatched(op: ForwardOperation) -> ForwardOperation:
+            attrs, count = dict(op.attrs), len(op.inputs)
+            flags, ids = attrs.pop("is_batched"), op.input_ids + op.output_ids
+            parts = zip(op.inputs + op.outputs, flags, ids, strict=True)
+            values = tuple([Batched(batcher, wrap(x, i)) if b else x for x, b, i in parts])
+            return op._replace(inputs=values[:count], outputs=values[count:], attrs=attrs)
+
+        plan = plan._replace(operations=list(map(rebatched, plan.operations)))
+        with using(current().plus(batcher)):
+            found = backward(plan, seeds)
+        varying = [batcher.whole(x) if batcher.tracks(x) else None for x in found]
+        return varying + [None if batcher.tracks(x) else x for x in found]
+
+
+def per_example_gradients(
+    tape: Tape, targets: list[Tensor], sources: list[Tensor], seeds: list[Tensor]
+) -> Gradients | None:
+    """The gradients for seeds of ones, if one `vmap` alone listens and compiling may pay."""
+    stack = current()
+    listeners = stack.active()
+    if len(listeners) != 1 or type(batcher := listeners[0]) is not Batcher:
+        return None
+    entries = batcher.size * sum([x.size for x in sources])
+    if entries > _LARGEST or not all(map(tape.tracks, targets)):
+        return None
+
+    def unbatched(op: ForwardOperation) -> ForwardOperation:
+        values, count = op.inputs + op.outputs, len(op.inputs)
+        flags = tuple([type(x) is Batched and x.batcher is batcher for x in values])
+        values = tuple([x.whole._value if b else x for x, b in zip(values, flags, strict=True)])
+        attrs = {**op.attrs, "is_batched": flags}
+        fields = op.op_name, values[:count], values[count:], attrs, *op[4:]
+        return new_record(ForwardOperation, fields)
+
+    plain = copy.copy(tape)
+    records = tape.producers.copy().items()
+    plain.producers = {i: op if op is LEAF else unbatched(op) for i, op in records}
+    with using(Stack((), stack.own)):
+        if not _is_worth_compiling(plain):
+            return None
+        sweep: Any = _BatchedSweep(batcher.size)
+        found = hot_tapes.gradients(plain, targets, sources, seeds, False, sweep)
+    pairs = zip(found, found[len(sources) :], strict=False)
+    return [shared if whole is None else batcher.example(whole) for whole, shared in pairs]
