@@ -56,8 +56,9 @@ class Runner:
         # A result of some size is computed straight into the new array that the caller gets.
         first_fresh = len(self._bound)
         for view in schedule.results:
-            if _fills_own_buffer(view) and view.is_contiguous and view.buffer.nbytes >= _COPIED:
-                self._give_slot(view._replace(dtype=np.dtype(view.dtype.char)))
+            if _fills_own_buffer(view) and view.buffer.nbytes >= _COPIED:
+                shape, dtype = view.shape, np.dtype(view.dtype.char)
+                self._give_slot(View(view.buffer, dtype, shape, contiguous(shape, dtype.itemsize)))
         self._fresh = [(x.shape, x.dtype) for x in self._bound[first_fresh:]]
         self._results = [
             view.buffer.slot - 1

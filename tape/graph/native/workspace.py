@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gradtape.graph.graph import Mismatch, expect
+from gradtape.graph.graph import Mismatch, compact, expect
 from gradtape.graph.native.layout import View
 from gradtape.ops.buffers import aligned_bytes
 
@@ -40,10 +40,13 @@ class Workspace:
         self.takes: list[Any] = []  # how to get each result: by its slot, or from `taker`
 
     def taker(self, view: View, as_number: bool) -> Callable[..., Any]:
-        """A function that copies a result out. A partial one needs the arrays in the slots."""
+        """A function that gives a result. A partial one needs the arrays in the slots."""
         if view.buffer.slot:
             return functools.partial(_taken, view, as_number)
-        return self.array(view, ()).item if as_number else self.array(view, ()).copy  # type: ignore[no-any-return]
+        array = self.array(view, ())
+        if not as_number and (stored := compact(array)).size < array.size:
+            return lambda: np.broadcast_to(stored.copy(), array.shape)
+        return array.item if as_number else array.copy  # type: ignore[no-any-return]
 
     def array(self, view: View, arrays: tuple[Any, ...]) -> Any:
         """A view as an ndarray, given the arrays that are in the slots."""
@@ -55,7 +58,7 @@ class Workspace:
 
 
 def _taken(view: View, as_number: bool, arrays: tuple[Any, ...]) -> Any:
-    return _in_slot(view, arrays).item() if as_number else _in_slot(view, arrays).copy()
+    return _in_slot(view, arrays).item() if as_number else _in_slot(view, arrays)
 
 
 def _in_slot(view: View, arrays: tuple[Any, ...]) -> Any:
