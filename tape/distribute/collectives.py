@@ -1,5 +1,6 @@
 """What all ranks do together. Each collective is an op, so `gt.function` can replay it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from gradtape.nn.module import find
 from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.listeners import current
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, Shape
 from gradtape.ops.tensor import Tensor, is_trainable
 from gradtape.ops.values import as_tensor, cast, zeros
 from gradtape.ops.variable import Variable
@@ -44,7 +45,12 @@ def shard(batch: Any) -> Any:
 
 
 def _forms(arrays: Sequence[Any]) -> str:
-    return ", ".join([f"{x.dtype.name}{list(x.shape)}" for x in arrays])
+    return ", ".join([_form(x.dtype, x.shape) for x in arrays])
+
+
+@functools.lru_cache(4096)  # naming a dtype takes longer than a small collective
+def _form(dtype: np.dtype[Any], shape: Shape) -> str:
+    return f"{dtype}{list(shape)}"
 
 
 def _job() -> World:

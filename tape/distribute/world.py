@@ -33,8 +33,7 @@ class World:
         self.everyone = mpi.COMM_WORLD.Dup()
         self.rank, self.size = self.everyone.rank, self.everyone.size
         self.host = self.everyone.Split_type(mpi.COMM_TYPE_SHARED)
-        # Without these two, the other ranks would wait for ever for one that has stopped.
-        self._report, sys.excepthook = sys.excepthook, self._abort
+        _catch_errors()
         self._process = os.getpid()
         atexit.register(self._finish)
         self._share_cores()
@@ -57,29 +56,17 @@ class World:
             )
         return rows[:, 1 : 1 + len(numbers)]
 
-    def _abort(self, kind: Any, error: Any, traceback: Any) -> None:
-        if not self._is_running():
-            return self._report(kind, error, traceback)  # type: ignore[no-any-return]
-        try:
-            error.add_note(f"This happened on rank {self.rank} of {self.size}, and ends the job.")
-            # In one piece, since other ranks may be writing theirs.
-            with contextlib.redirect_stderr(io.StringIO()) as report:
-                self._report(kind, error, traceback)
-            print(report.getvalue(), end="", file=sys.stderr, flush=True)
-            sys.stdout.flush()
-        finally:
-            self.everyone.Abort(1)
-
-    def _is_running(self) -> bool:
-        return os.getpid() == self._process and not self.mpi.Is_finalized()  # not in a fork
+    def is_running(self) -> bool:
+        """Whether MPI is still there, and this is the rank itself rather than a fork of it."""
+        return os.getpid() == self._process and not self.mpi.Is_finalized()
 
     def _finish(self) -> None:
         """A rank that exits early meets the others here, and not in their next collective."""
-        if self._is_running():
+        if self.is_running():
             try:
                 self.meet(_THE_END)
             except RuntimeError as error:
-                self._abort(RuntimeError, error, None)
+                sys.excepthook(RuntimeError, error, None)
 
     def _share_cores(self) -> None:
         """Limit each rank's threads to its share of the cores. Lower limits stay as they are."""
@@ -96,12 +83,39 @@ class World:
             os.environ[name] = str(min(share, int(limit) or 1) if limit.isdigit() else share)
 
 
+def _promised_size() -> int:
+    return next((int(os.environ[name]) for name in _SIZES if name in os.environ), 1)
+
+
+def _was_launched() -> bool:
+    return _promised_size() > 1 or any(name in os.environ for name in _RANKS)
+
+
+@functools.cache
+def _catch_errors() -> None:
+    """Make an uncaught error end the job, or the others would wait for this rank for ever."""
+    usual = sys.excepthook
+
+    def end_job(kind: Any, error: Any, traceback: Any) -> None:
+        # In one piece, since other ranks may be writing theirs.
+        with contextlib.redirect_stderr(io.StringIO()) as report:
+            usual(kind, error, traceback)
+        print(report.getvalue(), end="", file=sys.stderr, flush=True)
+        with contextlib.suppress(ImportError, RuntimeError):  # it was joining that failed
+            if (job := world()) and job.is_running():
+                last_words = f"This happened on rank {job.rank} of {job.size}, and ends the job."
+                print(last_words, file=sys.stderr, flush=True)
+                with contextlib.suppress(OSError, ValueError):
+                    sys.stdout.flush()
+                job.everyone.Abort(1)
+
+    sys.excepthook = end_job
+
+
 @functools.cache
 def world() -> World | None:
     """The job that this process belongs to, joined on the first call; None if it runs alone."""
-    promised = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
-    launched = promised > 1 if promised else any(name in os.environ for name in _RANKS)
-    if not launched and "mpi4py.MPI" not in sys.modules:
+    if not _was_launched() and "mpi4py.MPI" not in sys.modules:
         return None
     try:
         import threadpoolctl  # noqa: F401
@@ -111,7 +125,7 @@ def world() -> World | None:
             f"gt.distribute was started by an MPI launcher, and needs {error.name} for that. "
             "Install it with: pip install 'gradtape[mpi]'"
         ) from error
-    if promised and MPI.COMM_WORLD.size == 1 < promised:
+    if MPI.COMM_WORLD.size == 1 < (promised := _promised_size()):
         raise RuntimeError(
             f"The launcher started {promised} processes, but each finds itself alone. Use the "
             f"launcher of the MPI that mpi4py runs on, which is {MPI.get_vendor()[0]}."
@@ -127,3 +141,7 @@ def rank() -> int:
 def size() -> int:
     """How many processes the job has. With no launcher it is 1."""
     return job.size if (job := world()) else 1
+
+
+if _was_launched():  # a rank may fail before its first collective, while loading its data
+    _catch_errors()

@@ -43,6 +43,17 @@ def test_a_rank_that_stops_ends_the_job(how, message, tmp_path):
     assert "and ends the job" in job.stderr
 
 
+def test_an_error_before_the_first_collective_ends_the_job(tmp_path):
+    code = (
+        "import os; from gradtape import distribute\n"
+        "assert os.environ['PMI_RANK'] == '0', 'no data here'\n"
+        "distribute.average(1.0)"
+    )
+    job = run_ranks(2, "-c", code, folder=tmp_path)
+    assert job.returncode != 0
+    assert "no data here\nThis happened on rank 1 of 2" in job.stderr
+
+
 @pytest.mark.parametrize(
     ("hidden", "message"), [("mpi4py", "gradtape[mpi]"), ("nothing", "each finds itself alone")]
 )
