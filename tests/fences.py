@@ -5,10 +5,11 @@ A kernel that strays by one byte then kills the process, so use this only in a s
 
 import ctypes
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 
-from gradtape.graph.native import runner, workspace
+from gradtape.graph.native import runner
 from gradtape.ops import buffers
 
 PAGE = mmap.PAGESIZE
@@ -66,5 +67,7 @@ def install(at_end):
         return really_call(self, list(map(fenced, inputs)))
 
     really_call, runner.Runner.__call__ = runner.Runner.__call__, call
-    runner.plan_arena, workspace.aligned_bytes = plan_arena, _memory
-    buffers.empty = lambda shape, dtype: fenced(np.empty(shape, dtype))
+    runner.plan_arena, runner.shared_arena = plan_arena, _memory
+    runner.buffers = SimpleNamespace(**vars(buffers))
+    runner.buffers.aligned_bytes = _memory
+    runner.buffers.empty = lambda shape, dtype: fenced(np.empty(shape, dtype))
