@@ -115,8 +115,9 @@ class HotTapes:
 
     @property
     def in_hot_loop(self) -> bool:
-        """Whether the last backward pass ran as machine code."""
-        return bool(settings.hot_tapes and self._ops and self._ops.in_hot_loop)
+        """Whether the last backward pass ran as machine code, and nobody is listening now."""
+        is_hot = settings.hot_tapes and self._ops and self._ops.in_hot_loop
+        return bool(is_hot and not current().listeners)
 
     def gradients(
         self,

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from gradtape.graph.hot import hot_tapes
-from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.tensor import is_trainable
 from gradtape.ops.updates import adam_update, momentum_update, rmsprop_update
@@ -81,7 +80,7 @@ class Optimizer:
         since a graph would hold all their new values beside the old.
         """
         apply = functools.partial(self._apply, variables)
-        if not hot_tapes.in_hot_loop or current().listeners:
+        if not hot_tapes.in_hot_loop:
             return apply
         key = tuple([variable.serial for variable in variables])
         if key not in self._compiled and len(self._compiled) < _GROUPS:

@@ -273,3 +273,19 @@ def test_the_switch_depends_on_a_count_and_can_be_turned_off(monkeypatch):
         monkeypatch.setattr(gt.config, "hot_tapes", False)
         step(1.0)
         assert runs == [True]
+
+
+def test_a_step_is_still_compiled_after_an_eager_loop_got_hot():
+    w, optimizer = gt.Variable([1.0, 2.0]), gt.optim.SGD(0.25)
+
+    def step():
+        with gt.GradientTape() as tape:
+            loss = np.sum(w * w)
+        optimizer.apply_gradients([(tape.gradient(loss, w), w)])
+
+    compiled = gt.function(step)
+    with hot_runs():
+        for each in [step] * 4 + [compiled] * 2:
+            each()
+    assert compiled.replays == 1, compiled.explain()
+    assert w.tolist() == [1 / 64, 2 / 64]
