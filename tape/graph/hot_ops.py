@@ -62,6 +62,8 @@ class HotOps:
         try:
             known = self._forms.get(form, -1)
             if type(known) is Runner and settings.hot_tapes and settings.native:
+                if "raise" in np.geterr().values():  # only NumPy's kernels heed np.errstate
+                    return None
                 results = known(values)
                 return results[0] if len(results) == 1 else tuple(results)
         except (TypeError, OverflowError, Mismatch):  # NumPy's kernel explains, if need be

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradtape.graph.graph import Node
 from gradtape.graph.native import elementary
-from gradtape.graph.native.ir import BOOL, INT64, TYPES, DType
+from gradtape.graph.native.ir import BOOL, INT32, INT64, TYPES, DType
 
 
 def _maximum(a: Any, b: Any) -> Any:
@@ -119,6 +119,8 @@ def working_dtype(node: Node) -> DType | None:
         dtype = dtype if dtype.kind == "f" else INT64
     if dtype.kind == "i" and any(x.dtype.kind == "f" for x in node.inputs):
         return None  # what NaN turns into differs between processors
+    if dtype == INT32 and any(x.weak and x.constant is None for x in node.inputs):
+        return None  # NumPy refuses a Python integer that does not fit
     return dtype if dtype.kind in entry[0] else None
 
 
