@@ -21,8 +21,7 @@ def tile_max_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (tiles,), (largest,) = op.inputs, op.outputs
     height, _, width, _ = tiles.shape[-4:]
     chosen = (tiles == _spread(largest, width)) | (tiles != tiles)
-    if type(chosen) is np.ndarray:
-        ties = over_tiles(np.add, chosen.astype(np.uint8 if height * width < 256 else np.int32))
-    else:  # as one reduction, which a compiler can fuse
-        ties = chosen.astype(np.result_type(grad.dtype, np.float32)).sum((-4, -2))
+    # NumPy counts fastest in bytes, which the compiler has no code for.
+    in_bytes = type(chosen) is np.ndarray and height * width < 256
+    ties = over_tiles(np.add, chosen.astype(np.uint8 if in_bytes else np.float32))
     return (select(chosen, _spread(grad / ties, width), 0),)

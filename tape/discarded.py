@@ -30,6 +30,7 @@ from gradtape.sweep import Sweep
 
 # Each of these is handed every sweep before it runs, and may wrap its methods to watch it.
 OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observers", default=())
+_MOVING = {"Add", "Cast", "Identity", "Negative", "Relu", "Subtract", "Sum", "Where"}
 
 
 def any_nan(*values: Array) -> bool:
@@ -61,11 +62,20 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         else:
             gradients = _run(Sweep(plan), values)
         found = [gradient for gradient in gradients if gradient is not None]
-        if found_nan(found) if listeners else any_nan(*found):
+        if _has_slopes(plan) and (found_nan(found) if listeners else any_nan(*found)):
             gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=True)), values)
     if not listeners and not stack.in_rule:
         buffers.end_round()
     return [each if each is None or isinstance(each, Tensor) else wrap(each) for each in gradients]
+
+
+def _has_slopes(plan: Plan) -> bool:
+    """Whether any rule multiplies. If all just move their upstream, no slope can spoil it."""
+    for op in plan.operations:
+        definition = OPS.get(op.op_name)
+        if not definition or (definition.kind != "linear" and op.op_name not in _MOVING):
+            return True
+    return False
 
 
 def _run(sweep: Sweep, seeds: Sequence[Array]) -> list[Array]:

@@ -32,8 +32,9 @@ class Program:
         if self.is_native:
             from gradtape.graph.native.runner import Runner
 
-            self._replay = Runner(graph, [examples[i] for i in self.used])
-        else:
+            self._replay = runner = Runner(graph, [examples[i] for i in self.used])
+            self.is_native = runner.pays
+        if not self.is_native:
             # A replay may follow a branch that a guard then rejects, so it gives no warnings.
             self._replay = np.errstate(all="ignore")(Writer(graph).function())
 

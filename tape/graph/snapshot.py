@@ -84,7 +84,7 @@ class Snapshot:
         """What is no longer as it was, if anything."""
         try:
             now = list(map(operator.call, self._gets, self._holders, self._keys))
-        except (LookupError, AttributeError):
+        except (LookupError, AttributeError, ValueError):
             now = list(map(_or_missing, self._gets, self._holders, self._keys))
         if not all(map(operator.is_, now, self._values)):
             for new, old, label in zip(now, self._values, self._labels, strict=True):
@@ -113,7 +113,7 @@ class Snapshot:
         """Note what a function that is about to run carries. Notebooks may swap its code."""
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
-            self._read(_cell_contents, cell, None, name)
+            self._read(getattr, cell, "cell_contents", name)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._read(getattr, function, name, f"a default of {function.__name__}")
@@ -205,7 +205,9 @@ class Snapshot:
         self.functions.setdefault(function.__code__, []).append(function)
         if is_trusted(function.__globals__.get("__name__")):
             # It may wrap a user's function, as gt.grad(f) does, and what that is given.
-            cells = [_cell_contents(cell, None) for cell in function.__closure__ or ()]
+            cells = [
+                _or_missing(getattr, cell, "cell_contents") for cell in function.__closure__ or ()
+            ]
             self._pending += [(x, label) for x in cells if _may_be_users(x)]
         else:
             self._add_object(function, label)
@@ -217,11 +219,11 @@ class Snapshot:
         elif isinstance(thing, tuple | frozenset):
             self._pending += [(item, f"{label}[{i}]") for i, item in enumerate(thing)]
         elif isinstance(thing, list | collections.deque):
-            self._read(_length, thing, None, f"the length of {label}")
+            self._read(operator.length_hint, thing, 0, f"the length of {label}")
             for i in range(len(thing)):
                 self._read(operator.getitem, thing, i, f"{label}[{i}]")
         elif isinstance(thing, dict | types.MappingProxyType):
-            self._read(_length, thing, None, f"the length of {label}")
+            self._read(operator.length_hint, thing, 0, f"the length of {label}")
             get, keys = dict.get if isinstance(thing, dict) else operator.getitem, list(thing)
             self._mappings.append(thing)
             self._mapping_keys += keys
@@ -244,7 +246,7 @@ class Snapshot:
     def _add_object(self, thing: Any, label: str) -> None:
         self._objects.append((thing, label))
         if hasattr(thing, "__dict__") and not isinstance(thing, types.ModuleType):
-            self._read(_length, vars(thing), None, f"the attributes of {label}")
+            self._read(operator.length_hint, vars(thing), 0, f"the attributes of {label}")
         self._attributes(thing, label, self._names)
 
     def _attributes(self, thing: Any, label: str, names: Collection[str]) -> None:
@@ -256,7 +258,7 @@ class Snapshot:
         everything = self._every_name or (not (is_class or is_module) and has_trusted_code(kind))
         namespace = getattr(thing, "__dict__", {})
         if is_module and (everything or "__getattr__" in namespace):
-            self._read(_length, namespace, None, f"the attributes of {label}")
+            self._read(operator.length_hint, namespace, 0, f"the attributes of {label}")
         for name, value in list(namespace.items()):
             if (is_class or is_module) and name.startswith(("__", "_abc_")):
                 counts = callable(value)  # Python calls special methods without naming them
@@ -281,18 +283,7 @@ class Snapshot:
 def _or_missing(get: Any, holder: Any, key: Any) -> Any:
     try:
         return get(holder, key)
-    except (LookupError, AttributeError):
-        return ...
-
-
-def _length(container: Any, _: None) -> int:
-    return len(container)
-
-
-def _cell_contents(cell: Any, _: None) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
+    except (LookupError, AttributeError, ValueError):
         return ...
 
 

@@ -11,7 +11,7 @@ from gradtape.graph.native.machine import Kernel
 from gradtape.ops.op import Shape
 from gradtape.ops.reductions import reduced_shape
 
-_TASK_WORK = 40_000  # simple operations in one task: about ten microseconds
+_TASK_WORK = 40_000  # half the simple operations in one task, which takes a few microseconds
 _MOST_TASKS = 64
 _LONG, _LONGEST = 32, 96  # nodes in a loop
 _STREAMS = 16  # large arrays that one loop reads; they all have to be in memory until it runs
@@ -132,11 +132,13 @@ class Loop:
 
     def _span(self, shape: Shape) -> int:
         """How many turns of the outermost level make one task. It is the same on any machine."""
-        cost = len(self._writes) + sum([8 if name in _COSTLY else 1 for name, _, _ in self._body])
+        cost = len(self._writes) + sum(
+            [8 if name in _COSTLY else 1 for name, _, _ in self._body if name != "constant"]
+        )
         tasks = min(
             _MOST_TASKS, math.prod(shape[:-1]) * max(shape[-1], 8) * cost // (2 * _TASK_WORK)
         )
-        if tasks < 3:
+        if tasks < 4:
             return shape[0]
         unit = 64 if len(shape) == 1 else 1  # whole vectors
         return -(-shape[0] // (tasks * unit)) * unit

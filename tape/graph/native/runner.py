@@ -22,6 +22,8 @@ from gradtape.ops import buffers
 from gradtape.ops.dispatch import run_kernel
 from gradtape.ops.matmul import matmul_into
 
+_WORTH_WAKING = 8  # pieces of work that threads could share
+_CALL = 5000  # bytes that can be copied in the time of one small NumPy call
 _COPIED = 4096  # bytes; a smaller result is quicker to copy out of the arena
 
 
@@ -74,9 +76,11 @@ class Runner:
         )
         self._forms = forms_table(self._bound)
         self._plan = self._link(schedule.steps)
-        self._parallel = any(type(step) is _Run and step.parallel for step in self._plan)
+        pieces = [step.tasks // step.grain for step in schedule.steps if type(step) is Launch]
+        self._parallel = sum(n for n in pieces if n > 1) >= _WORTH_WAKING
         self.calls_numpy = any(type(step) is Outside for step in self._plan)
         self._idle = _PerThread()
+        self.pays = _pays(graph, schedule.steps)
 
     def _give_slot(self, view: View) -> View:
         self._bound.append(view)
@@ -221,6 +225,17 @@ def _fills_own_buffer(view: View) -> bool:
     return view.buffer.slot == 0 and view.buffer.nbytes == np.prod(view.shape) * view.dtype.itemsize
 
 
+def _pays(graph: Graph, steps: list[Launch | Outside]) -> bool:
+    """Whether this beats plain NumPy, given what it costs to call NumPy's kernels from here."""
+    outside = [step.node for step in steps if isinstance(step, Outside)]
+    copying = [
+        x for x in outside if x.op.name != "MatMul" and not isinstance(x.op.kernel, np.ufunc)
+    ]
+    loss = 4 * _CALL * len(outside) + sum(x.nbytes for node in copying for x in node.outputs)
+    fused = sum(x.buffer.nbytes for step in steps if isinstance(step, Launch) for x in step.views)
+    return _CALL * (len(graph.nodes) - len(outside)) + fused // 2 >= loss
+
+
 def _call_kernel(node: Node, arrays: list[Any]) -> None:
     inputs = [
         array if not x.weak else array.item() if x.constant is None else x.constant
@@ -232,7 +247,7 @@ def _call_kernel(node: Node, arrays: list[Any]) -> None:
     if node.op.name == "MatMul":
         matmul_into(*inputs, *outputs)
     elif isinstance(node.op.kernel, np.ufunc):
-        node.op.kernel(*inputs, *outputs)
+        node.op.kernel(*inputs, out=tuple(outputs))
     else:
         results = run_kernel(node.op, inputs, node.attrs)
         for output, result in zip(

@@ -42,7 +42,9 @@ def _made_by(value: Value, op_name: str) -> Node | None:
 
 
 def _before_rearranging(value: Value) -> Value:
-    while value.size and value.node and value.node.op.name in ("BroadcastTo", "Reshape", "Transpose"):
+    while (
+        value.size and value.node and value.node.op.name in ("BroadcastTo", "Reshape", "Transpose")
+    ):
         value = value.node.inputs[0]
     return value
 

@@ -1,12 +1,11 @@
 import pytest
 
 import gradtape as gt
-from gradtape.graph.hot import hot_tapes
+from gradtape.graph.native import runner
 
 
 @pytest.fixture(params=[False, True], ids=["numpy", "native"])
 def back_end(request, monkeypatch):
     monkeypatch.setattr(gt.config, "native", request.param)
-    hot_tapes.clear()
-    yield request.param
-    hot_tapes.clear()
+    monkeypatch.setattr(runner, "_pays", lambda *_: True)  # even for graphs that suit NumPy better
+    return request.param
