@@ -18,7 +18,7 @@ def run_ranks(count, *arguments, folder, **variables):
         pytest.skip("the mpich package is not installed")
     launcher = [LAUNCHER, "-n", str(count)] if count else []
     inherited = {key: value for key, value in os.environ.items() if "NUM_THREADS" not in key}
-    return subprocess.run(
+    job = subprocess.run(
         [*launcher, sys.executable, *arguments],
         cwd=folder,
         # After MPIEXEC_TIMEOUT seconds the launcher ends a job that hangs.
@@ -27,6 +27,8 @@ def run_ranks(count, *arguments, folder, **variables):
         capture_output=True,
         encoding="utf-8",
     )
+    assert "Timeout of" not in job.stdout + job.stderr, f"the job hung:\n{job.stderr}"
+    return job
 
 
 def succeeded(job):

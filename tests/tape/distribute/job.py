@@ -141,6 +141,11 @@ def all_kinds_of_values():
         2,
     )
 
+    weighted, ranks = gt.function(average), np.arange(SIZE)
+    for count in range(1, 9):  # a count that keeps changing becomes an input of the graph
+        got = weighted(np.array(float(RANK)), count + RANK)
+        assert_allclose(got, np.average(ranks, weights=count + ranks))
+
     w = gt.Variable(1.0)
     with gt.GradientTape(persistent=True) as local:
         y = w * 2 if RANK == 0 else gt.constant(1.0)
