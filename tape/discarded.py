@@ -25,6 +25,7 @@ from gradtape.ops.listeners import current, using
 from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import Tensor, unwrap, wrap
+from gradtape.ops.values import stop_gradient
 from gradtape.plan import Plan
 from gradtape.sweep import Sweep
 
@@ -223,8 +224,11 @@ class MaskedSweep(Sweep):
         run = super().contributions
         if counts := self.found.recomputed_counts.get(op.output_ids[0]):
             op = op._replace(attrs={**op.attrs, "counts": counts})
+        input_counts = self.found.counts.get(op.output_ids[0], ())
+        if input_counts and self.on_tensors and OPS[op.op_name].kind == "other":
+            op = op._replace(inputs=tuple(map(_cut_off, op.inputs, input_counts)))
         gradients = list(run(op, rule, upstreams))
-        for i, counts in enumerate(self.found.counts.get(op.output_ids[0], ())):
+        for i, counts in enumerate(input_counts):
             if counts is None or gradients[i] is None or gradients[i].shape != counts.shape:
                 continue
             if self.found.on_tensors or not counts.all():
@@ -239,6 +243,13 @@ class MaskedSweep(Sweep):
                 for x, clean, fault in zip(gradients, finite, spoilt, strict=True)
             ]
         return gradients
+
+
+def _cut_off(x: Array, counts: Array) -> Array:
+    """A saved input whose discarded elements get no higher derivative through the others."""
+    if counts is None or not isinstance(x, Tensor) or x.shape != counts.shape:
+        return x
+    return select(counts, x, stop_gradient(x))
 
 
 def _nans(like: Array) -> Array:

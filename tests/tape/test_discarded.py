@@ -188,3 +188,8 @@ def test_the_search_for_discarded_elements_clears_nothing_that_counts(name):
         return some_results(xs) + np.where(False, np.sqrt(np.abs(xs[0]) * 0), 0).sum()
 
     assert_close(gt.grad(with_a_discarded_nan)(xs), gt.grad(some_results)(xs), rtol=1e-13)
+
+
+def test_a_discarded_factor_of_a_running_product_has_no_second_derivative():
+    found = gt.hessian(lambda x: np.cumprod(np.sqrt(x))[1])(np.array([1.0, 1, 0]))
+    assert found.tolist() == [[-0.25, 0.25, 0], [0.25, -0.25, 0], [0, 0, 0]]
