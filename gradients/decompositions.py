@@ -34,10 +34,10 @@ from gradtape.ops.values import stop_gradient, zeros
 @builtin_rule("NoDerivative", saves="inputs", discards=False)
 def no_derivative_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, None]:
     x, marked = op.inputs
-    if op.attrs["order"] == 2:
-        return grad * (
-            1 + select(marked, no_derivative_where(x - stop_gradient(x), marked), 0)
-        ), None
+    if (order := op.attrs["order"]) > 1:
+        change = x - stop_gradient(x)
+        zero = no_derivative_where(change, marked, order - 1) - change
+        return grad * (1 + select(marked, zero, 0)), None
     return multiply(grad, select(marked, np.nan, np.ones((), grad.dtype))), None
 
 

@@ -47,18 +47,23 @@ def _svd_nudge(op: ForwardOperation) -> tuple[Array, Array]:
     return s, select(loose_vectors(op.inputs[0], s)[1][..., 0, :], _steps(s), 0)
 
 
+LENGTHS = ("Absolute", "Fabs", "Hypot", "Norm")
 # For each op: the output to nudge, and the nudge, which is zero wherever the op is smooth.
 NUDGES: dict[str, Callable[[ForwardOperation], tuple[Array, Array]]] = {
-    **dict.fromkeys(["Absolute", "Fabs", "Hypot", "Norm"], _norm_nudge),
+    **dict.fromkeys(LENGTHS, _norm_nudge),
     "Eigh": _eigh_nudge,
     "SVD": _svd_nudge,
 }
 
 
-def origin_term(x: Array, length: Array, curvature: Array) -> Array:
-    """Near the origin, the gradient of f(length of x) is f''(0) * x."""
-    applies = (length == 0) & np.isfinite(curvature)
-    return select(applies, curvature, 0) * select(applies, x, 0)
+def origin_term(x: Array, length: Array, grad: Array, curvature: Array) -> Array:
+    """Near the origin, the gradient of f(length of x) is f''(0) * x, up to terms in x**3.
+
+    A curvature of NaN is unknown, and so then is the second derivative.
+    """
+    applies, unknown = (length == 0) & np.isfinite(curvature), (length == 0) & np.isnan(curvature)
+    known = select(applies, curvature, 0) * select(applies, no_derivative_where(x, applies, 3), 0)
+    return known + select(unknown, grad, 0) * select(unknown, no_derivative_where(x, unknown), 0)
 
 
 def _limit(change: Array, slope: Array, applies: Array) -> Array:

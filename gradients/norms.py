@@ -24,27 +24,28 @@ def norm_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
         slopes = multiply(np.sign(slopes), sizes ** (order - 1))
     gradient = multiply(slopes, with_axes(op, grad))
     if has_curvature(op):
-        gradient = gradient + origin_term(x, length, with_axes(op, op.attrs["curvature"]))
+        curvature = with_axes(op, op.attrs["curvature"])
+        gradient = gradient + origin_term(x, length, with_axes(op, grad), curvature)
     return (gradient,)
 
 
-def _with_origin_term(op: ForwardOperation, x: Array, gradient: Array) -> Array:
+def _with_origin_term(op: ForwardOperation, x: Array, grad: Array, slope: Array) -> Array:
     if not has_curvature(op):
-        return gradient
-    return gradient + origin_term(x, op.outputs[0], op.attrs["curvature"])
+        return grad * slope
+    return grad * slope + origin_term(x, op.outputs[0], grad, op.attrs["curvature"])
 
 
 @builtin_rule("Absolute", discards=False)
 @builtin_rule("Fabs", discards=False)
 def absolute_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (x,) = op.inputs
-    return (_with_origin_term(op, x, grad * np.sign(x)),)
+    return (_with_origin_term(op, x, grad, np.sign(x)),)
 
 
 @builtin_rule("Hypot", discards=False)
 def hypot_gradient(op: ForwardOperation, grad: Array) -> list[Array]:
     x, y = op.inputs
     return [
-        _with_origin_term(op, side, grad * direction(side, other)) if needed else None
+        _with_origin_term(op, side, grad, direction(side, other)) if needed else None
         for side, other, needed in zip((x, y), (y, x), op.needs, strict=True)
     ]

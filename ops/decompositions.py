@@ -48,7 +48,7 @@ _no_derivative = primitive(
 
 
 def no_derivative_where(x: Array, marked: Array, order: int = 1) -> Array:
-    """`x`, whose first (or second) derivative is NaN at marked elements that are not discarded."""
+    """`x`, whose derivative of this order is NaN at marked elements that are not discarded."""
     return _no_derivative(x, marked, order=order)
 
 

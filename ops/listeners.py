@@ -1,5 +1,6 @@
 """Who is listening to ops: tapes, forward accumulators, `vmap` and graph traces."""
 
+import math
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from gradtape.ops.op import Array, Attrs, Op
 
 if TYPE_CHECKING:
+    from gradtape.ops.operation import ForwardOperation
     from gradtape.ops.tensor import Tensor
     from gradtape.ops.variable import Variable
 
@@ -24,6 +26,7 @@ class Listener:
     keeps_rules_opaque = False  # users' gradient rules are to run on arrays, each as one op
     passive = False  # only takes notes, through a `record` method, so the fast paths may serve it
     bystander = False  # only measures, so a call must give what it would give unwatched
+    hides_from: float = math.inf  # the listeners outside may know later tensors by other ids
     _stacks: "tuple[Stack, Stack] | None" = None  # while open: before and after it was opened
 
     def handle(
@@ -35,6 +38,17 @@ class Listener:
     def tracks(self, tensor: "Tensor") -> bool:
         """Whether this listener would lose something if the tensor became a plain array."""
         return False
+
+    def passed_on(self, tensor: "Tensor") -> "Tensor":
+        """A tensor as the listeners outside this one know it."""
+        return tensor
+
+    def missed(self, op: "ForwardOperation") -> bool:
+        """Whether an op on some tape read a tensor that this listener tracks, unseen by it."""
+        return False
+
+    def distrust(self, gradient: "Tensor") -> None:
+        """Refuse to differentiate this gradient, which depends on an op that was `missed`."""
 
     def recall(self, variable: "Variable", snapshot: "Tensor") -> "Tensor":
         """The value that a variable has for everyone, before any listener hears of the read."""

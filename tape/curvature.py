@@ -11,51 +11,92 @@ gradient nobody differentiates, sweep only once.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradtape.discarded import backward
 from gradtape.gradients.degenerate import NUDGES, is_differentiated
+from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import current, using
 from gradtape.ops.matrices import holds_everywhere
+from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, wrap
 from gradtape.ops.values import as_tensor, zeros
 from gradtape.plan import Plan
 from gradtape.sweep import as_tensors
 
 
+def nudge_for(op: ForwardOperation) -> tuple[Tensor, Tensor] | None:
+    """The value to nudge and its nudge, if a second derivative of this op needs a curvature."""
+    if op.op_name not in NUDGES or not is_differentiated(wrap(op.outputs[0], op.output_ids[0])):
+        return None
+    with using(current().undifferentiated()):
+        value, nudge = NUDGES[op.op_name](as_tensors(op))
+        return None if holds_everywhere(nudge == 0) else (value, as_tensor(nudge))
+
+
 def with_curvatures(plan: Plan, seeds: Sequence[Tensor], new_tape: Callable[[], Any]) -> Plan:
     """The plan, with a curvature in each record that needs one for a second derivative."""
     stack = current()
-    # A seed that is differentiated may depend on the values in ways that the plan does not show.
-    if not stack.listeners or any(map(is_differentiated, seeds)):
+    if not stack.listeners:
         return plan
-    places, values, nudges = [], [], []
-    for place, op in enumerate(plan.operations):
-        if op.op_name in NUDGES and is_differentiated(wrap(op.outputs[0], op.output_ids[0])):
-            with using(stack.undifferentiated()):
-                value, nudge = NUDGES[op.op_name](as_tensors(op))
-                if not holds_everywhere(nudge == 0):
-                    places.append(place)
-                    values.append(value)
-                    nudges.append(as_tensor(nudge))
-    if not places:
+    found = {i: pair for i, op in enumerate(plan.operations) if (pair := nudge_for(op))}
+    if not found:
         return plan
+    values, nudges = map(list, zip(*found.values(), strict=True))
 
-    operations = list(plan.operations)
-    rest = plan._replace(operations=operations[places[0] + 1 :], sources=[[x.id] for x in values])
+    def after_first(plan: Plan) -> Plan:
+        operations = plan.operations[min(found) + 1 :]
+        return plan._replace(operations=operations, sources=[[x.id] for x in values])
+
+    # Only a third derivative needs to know what a curvature depends on.
+    levels = sum([each.differentiates for each in stack.active()])
+    curved, known = plan, list(map(_zeros_like, values))
     try:
-        with using(stack.undifferentiated()):
-            changes = _hessian_times(nudges, rest, seeds, values, new_tape())
+        # In a norm of norms each curvature depends on the next, so measure until they settle.
+        for _ in found:
+            with using(stack if levels > 1 else stack.undifferentiated()):
+                changes = _hessian_times(nudges, after_first(curved), seeds, values, new_tape())
+            curved = _with_attrs(plan, dict(zip(found, changes, strict=True)))
+            with using(stack.undifferentiated()):
+                pairs = zip(changes, known, strict=True)
+                if all(holds_everywhere((a == b) | (a != a)) for a, b in pairs):
+                    break
+            known = changes
     except LookupError:  # a rule with no second derivative, which may never be asked for one
         return plan
-    for place, value, change in zip(places, values, changes, strict=True):
-        curvature = zeros(value.shape, value.dtype) if change is None else change
+    if any(map(is_differentiated, seeds)):
+        hidden = _hidden_by_seeds(after_first(plan), seeds)
+        changes = [select(mask, np.nan, x) for mask, x in zip(hidden, changes, strict=True)]
+        return _with_attrs(plan, dict(zip(found, changes, strict=True)))
+    return curved
+
+
+def _with_attrs(plan: Plan, curvatures: dict[int, Tensor]) -> Plan:
+    operations = list(plan.operations)
+    for place, curvature in curvatures.items():
         op = operations[place]
         operations[place] = op._replace(attrs={**op.attrs, "curvature": curvature})
     return plan._replace(operations=operations)
 
 
+def _zeros_like(x: Tensor) -> Tensor:
+    return wrap(zeros(x.shape, x.dtype))
+
+
+def _hidden_by_seeds(plan: Plan, seeds: Sequence[Tensor]) -> list[Any]:
+    """Where an upstream vanishes only because of the seeds, which may hold the rest of a square."""
+    others = [
+        wrap(np.sqrt(np.arange(x.size) % 97 + i + 2).reshape(x.shape).astype(x.dtype))
+        for i, x in enumerate(seeds)
+    ]
+    with using(current().undifferentiated()):
+        pairs: Any = zip(backward(plan, seeds), backward(plan, others), strict=True)
+        return [False if given is None else (given == 0) & (other != 0) for given, other in pairs]
+
+
 def _hessian_times(
     nudges: list[Tensor], plan: Plan, seeds: Sequence[Tensor], values: list[Tensor], tape: Any
-) -> list[Tensor | None]:
+) -> list[Tensor]:
     """How the upstreams of the values, which are the plan's sources, change along the nudges."""
     saved = values + [
         wrap(output, tensor_id)
@@ -72,4 +113,5 @@ def _hessian_times(
     pairs = [(upstream, nudge) for upstream, nudge in found if upstream is not None]
     sweep = tape.plan([upstream for upstream, _ in pairs], saved)
     both = plan._replace(operations=plan.operations + sweep.operations, targets=sweep.targets)
-    return backward(both, [nudge for _, nudge in pairs])
+    changes = zip(values, backward(both, [nudge for _, nudge in pairs]), strict=True)
+    return [_zeros_like(value) if change is None else change for value, change in changes]

@@ -5,10 +5,12 @@ A *stray* is a result that another thread or task computed from the tape's tenso
 """
 
 import enum
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from gradtape.ops.escapes import escape_error
+from gradtape.ops.listeners import Listener, current
 from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, is_trainable
@@ -38,7 +40,8 @@ def note_strays(
     if name in OPS and not OPS[name].differentiable:
         return
     claim = max([_claim(tape, x) for x in inputs if isinstance(x, Tensor)], default=Claim.NONE)
-    if not outputs and claim >= (Claim.WATCHED if alone else Claim.COMPUTED):
+    least = Claim.SHARED if not outputs and isinstance(inputs[0], Variable) else Claim.WATCHED
+    if not outputs and claim >= (least if alone else Claim.COMPUTED):
         raise escape_error(name, "a tape in another thread or task")
     # Using a shared value elsewhere is fine, until the result comes back to a target.
     if claim >= (Claim.SHARED if alone else Claim.COMPUTED):
@@ -74,12 +77,22 @@ def refuse_strays(
         )
 
 
-def missed_an_op(tracked: dict[int, int], inner: Plan) -> bool:
-    """Whether an op on the way to an inner tape's targets read a tracked id, unrecorded."""
-    leads_to_target, ids = set(inner.targets), tracked.keys()
-    for op in reversed(inner.operations):
+def note_half_seen(inner: "Tape", plan: Plan, gradients: Sequence[Tensor | None]) -> None:
+    """Warn off each listener that missed an op on the way to an inner tape's targets."""
+    found, comparable = [x for x in gradients if x is not None], math.inf
+    for outer in reversed(current().active()):
+        if outer.differentiates and outer is not inner and _missed(outer, plan, comparable):
+            for gradient in found:
+                outer.distrust(gradient)
+        comparable = min(comparable, outer.hides_from)
+        found = list(map(outer.passed_on, found))
+
+
+def _missed(outer: Listener, plan: Plan, comparable: float) -> bool:
+    leads_to_target = set(plan.targets)
+    for op in reversed(plan.operations):
         if not leads_to_target.isdisjoint(op.output_ids):
-            if ids.isdisjoint(op.output_ids) and not ids.isdisjoint(op.input_ids):
+            if op.output_ids[0] < comparable and outer.missed(op):
                 return True
             leads_to_target.update(op.input_ids)
     return False

@@ -9,14 +9,14 @@ from gradtape.gradients.registry import GradientRegistry, registry
 from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
-from gradtape.ops.listeners import Exit, Listener, Stack, current
+from gradtape.ops.listeners import Exit, Listener, Stack
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
 from gradtape.ops.variable import Variable
 from gradtape.plan import Plan, downstream, seeds_for
 from gradtape.saving import MODEST, SMALL, SPARE, Copies, values_to_keep
-from gradtape.strays import Claim, missed_an_op, note_strays, refuse_half_seen, refuse_strays
+from gradtape.strays import Claim, note_half_seen, note_strays, refuse_half_seen, refuse_strays
 
 LEAF = ForwardOperation("Watch", (), (), NO_ATTRS, (), ())  # the producer of a watched tensor
 
@@ -221,12 +221,15 @@ class Tape(Listener):
     def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """Carry out a plan, starting from one seed for each of its targets."""
         gradients = backward(with_curvatures(plan, seeds, Tape), seeds)
-        others = [each for each in current().listeners if each.active and each is not self]
-        if others and all(isinstance(each, Tape) for each in others):
-            for outer in others:
-                if missed_an_op(outer._uses, plan):
-                    outer._half_seen.update(x.id for x in gradients if x is not None)
+        note_half_seen(self, plan, gradients)
         return gradients
+
+    def missed(self, op: ForwardOperation) -> bool:
+        ids = self._uses.keys()
+        return ids.isdisjoint(op.output_ids) and not ids.isdisjoint(op.input_ids)
+
+    def distrust(self, gradient: Tensor) -> None:
+        self._half_seen.add(gradient.id)
 
     # What dispatch tells its listeners.
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradtape.curvature import nudge_for
 from gradtape.discarded import found_nan
 from gradtape.gradient_tape import Unconnected, tensor_leaves, trainable_leaves
 from gradtape.gradients.registry import registry
@@ -18,7 +19,7 @@ from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, next_id, unwrap, wrap
 from gradtape.ops.values import matching, zeros
 from gradtape.ops.variable import Variable
 from gradtape.transforms.arguments import (
@@ -53,6 +54,8 @@ class ForwardAccumulator(Listener):
         self._tangents: dict[int, Array] = {x.id: t for x, t in self._primals.items()}
         self._lifetimes: dict[int, _Lifetime] = {}
         self._forget = functools.partial(_forget, weakref.ref(self))
+        self._first_id = NO_ID  # of the tensors that were made since it was first entered
+        self._needs_curvature = False  # for a second derivative, which only a tape can supply
 
     def __enter__(self) -> Self:
         if self.active:
@@ -61,6 +64,7 @@ class ForwardAccumulator(Listener):
             )
         # With nobody outside, tangents are computed on plain arrays, straight from the fast paths.
         self.passive = not current().listeners
+        self._first_id = self._first_id or next_id()
         self.open()
         with using(current().for_arrays()), np.errstate(all="ignore"):
             self._on_arrays = contextvars.copy_context()  # far quicker to enter than those two
@@ -88,6 +92,19 @@ class ForwardAccumulator(Listener):
 
     def tracks(self, tensor: Tensor) -> bool:
         return tensor.id in self._tangents
+
+    def missed(self, op: ForwardOperation) -> bool:
+        # By its age, since the tangent of an op that was seen may be forgotten by now.
+        is_older = op.output_ids[0] < self._first_id
+        ids = self._tangents.keys()
+        return is_older and ids.isdisjoint(op.output_ids) and not ids.isdisjoint(op.input_ids)
+
+    def distrust(self, gradient: Tensor) -> None:
+        error = LookupError(
+            "jvp got a tensor that depends on a tape's gradient, but this accumulator missed part "
+            "of that tape's forward pass. Enter it before the pass starts."
+        )
+        self._keep(gradient, error)
 
     def handle(
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
@@ -156,6 +173,7 @@ class ForwardAccumulator(Listener):
         if not tangents:
             try:
                 with np.errstate(all="ignore"), using(outer if listening else outer.for_arrays()):
+                    self._needs_curvature |= bool(listening and nudge_for(record))
                     tangents = push_forward(
                         record, list(map(_wrapped if listening else unwrap, given))
                     )
@@ -223,8 +241,10 @@ def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fals
         value = as_results(value)
     tangent = accumulator.jvp(value, "zero")
 
-    if found_nan([x for x in nest.flatten(tangent) if is_trainable(x.dtype)]):
-        # It may be a zero in the direction meeting an infinite slope. Only a tape can tell.
+    # A NaN may be a zero in the direction meeting an infinite slope. Only a tape can tell.
+    floats = [x for x in nest.flatten(tangent) if is_trainable(x.dtype)]
+    if accumulator._needs_curvature or found_nan(floats):
+
         def again(*inputs: Any) -> Any:
             with using(current().plus(Replay(observer))):
                 return split_aux(f(*inputs), has_aux, "jvp")[0]
@@ -246,7 +266,7 @@ def _by_tapes(f: Callable[..., Any], inputs: Any, directions: Any, tangent: Any)
 
     value, pullback = vjp(float_results, *inputs)
     try:
-        _, transpose = vjp(pullback, [wrap(zeros(y.shape, y.dtype)) for y in value])
+        _, transpose = vjp(pullback, [wrap(np.ones(y.shape, y.dtype)) for y in value])
         (found,) = transpose(directions)
     except LookupError:  # a rule that cannot be transposed
         return tangent

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradtape.gradient_tape import GradientTape
+from gradtape.gradients.degenerate import is_differentiated
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import conj
 from gradtape.ops import nest
@@ -65,10 +66,10 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
                 upstreams, counts = values[: len(outputs)], values[len(outputs) :]
                 if counts:
                     outputs = list(map(_counted, outputs, counts))
-                # Not as seeds: a zero in a seed discards, but these may come from arithmetic.
                 pairs = zip(outputs, upstreams, strict=True)
-                targets = [y * conj(upstream) for y, upstream in pairs if is_trainable(y.dtype)]
-            return tape.gradient(targets, sources, None, "zero")  # type: ignore[no-any-return]
+                ends = [_target_and_seed(*pair) for pair in pairs if is_trainable(pair[0].dtype)]
+            targets, seeds = [target for target, _ in ends], [seed for _, seed in ends]
+            return tape.gradient(targets, sources, seeds, "zero")  # type: ignore[no-any-return]
 
         def tangent_rule(tangents: list[Tensor]) -> list[Array]:
             with ForwardAccumulator(sources, tangents[: len(sources)]) as accumulator:
@@ -79,6 +80,11 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
         return body.with_rules(_recompute, inputs, results, rule=rule, tangent_rule=tangent_rule)
 
     return recomputed
+
+
+def _target_and_seed(output: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A zero in a constant seed would discard, though an upstream's may come from arithmetic."""
+    return (output, upstream) if is_differentiated(upstream) else (output * conj(upstream), None)
 
 
 def _counted(output: Tensor, counts: Tensor) -> Array:

@@ -11,6 +11,7 @@ from gradtape.ops.operation import ForwardOperation, Unsaved, new_record, unsave
 from gradtape.ops.tensor import Tensor, wrap
 from gradtape.plan import Plan
 from gradtape.settings import settings
+from gradtape.strays import note_half_seen
 from gradtape.tape import LEAF, Tape
 from gradtape.transforms.vmap import Batched, Batcher
 
@@ -44,7 +45,10 @@ def carry_out(
     job: Any = _Job(function, _forms(targets), _forms(sources))
     if entries <= _LARGEST and _is_worth_compiling(tape):
         return hot_tapes.gradients(tape, list(targets), list(sources), seeds, True, job)
-    return job(tape.plan(targets, sources), seeds)  # type: ignore[no-any-return]
+    plan = tape.plan(targets, sources)
+    results: Gradients = job(plan, seeds)
+    note_half_seen(tape, plan, results)
+    return results
 
 
 def _forms(tensors: Sequence[Tensor]) -> tuple[Unsaved, ...]:

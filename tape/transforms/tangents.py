@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.curvature import nudge_for
 from gradtape.foreign_rules import run_foreign_rule
+from gradtape.gradients.degenerate import LENGTHS
 from gradtape.gradients.registry import Rule, registry
 from gradtape.ops.dispatch import apply, run_kernel
 from gradtape.ops.elementwise import select
@@ -37,6 +39,9 @@ def push_forward(op: ForwardOperation, tangents: Sequence[Array]) -> list[Array]
     if rule.backward is None:
         return [None] * len(op.outputs)
     op = op._replace(needs=tuple([tangent is not None for tangent in tangents]))
+    if op.op_name in LENGTHS and nudge_for(op):  # what follows is yet to come: see `curvature`
+        unknown = np.full(op.outputs[0].shape, np.nan, op.outputs[0].dtype)
+        op = op._replace(attrs={**op.attrs, "curvature": unknown})
     record = op if current().plain else as_tensors(op)
     definition = OPS.get(op.op_name)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gradtape.curvature import with_curvatures
+from gradtape.curvature import nudge_for, with_curvatures
 from gradtape.discarded import backward, found_nan
 from gradtape.ops import buffers
 from gradtape.ops.elementwise import select
@@ -15,6 +15,7 @@ from gradtape.ops.shapes import concatenate, moveaxis
 from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import as_tensor, cast, zeros
 from gradtape.plan import Plan, seeds_for
+from gradtape.strays import note_half_seen
 from gradtape.tape import Tape
 from gradtape.transforms.repeated import carry_out
 from gradtape.transforms.tangents import push_forward
@@ -40,7 +41,7 @@ def all_blocks(plan: Plan, targets: Sequence[Array], sources: Sequence[Array]) -
     """The Jacobian of each of a plan's targets by each of its sources, target by target."""
     rows, columns = (sum([x.size for x in side]) for side in (targets, sources))
     is_real = all([x.dtype.kind == "f" for x in (*targets, *sources)])
-    if is_real and columns < rows:
+    if is_real and columns < rows and not any(map(nudge_for, plan.operations)):
         try:
             by_source = [_by_columns(plan, targets, source, i) for i, source in enumerate(sources)]
         except (LookupError, TypeError, AttributeError):
@@ -143,9 +144,11 @@ def batch_jacobian(tape: Tape, target: Tensor, source: Tensor) -> Block:
     _check_rows_independent(plan, target, source)
 
     def sweep(seed: Tensor) -> Sequence[Array]:
-        return backward(plan, [np.broadcast_to(seed, target.shape)])  # type: ignore[list-item]
+        seeds: list[Array] = [np.broadcast_to(seed, target.shape)]
+        return backward(with_curvatures(plan, seeds, Tape), seeds)
 
     (blocks,) = _over_basis(plan, zeros(target.shape[1:], target.dtype), [source], sweep)
+    note_half_seen(tape, plan, [blocks])
     return blocks
 
 

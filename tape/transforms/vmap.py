@@ -14,7 +14,7 @@ from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.shapes import broadcast, moveaxis, stack
-from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.tensor import Tensor, next_id, wrap
 from gradtape.ops.values import as_tensor, zeros
 from gradtape.ops.variable import Variable
 from gradtape.transforms.arguments import is_number_list, like_arguments
@@ -56,6 +56,7 @@ class Batcher(Listener):
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.hides_from = next_id()
 
     def example(self, whole: Array) -> Tensor:
         """The tensor that stands for each entry along the first axis."""
@@ -71,6 +72,9 @@ class Batcher(Listener):
     def tracks(self, tensor: Array) -> bool:
         value = tensor._value if type(tensor) is Tensor else None
         return type(value) is Batched and value.batcher is self
+
+    def passed_on(self, tensor: Tensor) -> Tensor:
+        return self.whole(tensor) if self.tracks(tensor) else tensor
 
     def summary(self, whole: Tensor) -> str:
         """How a batched value prints."""

@@ -113,3 +113,76 @@ def test_third_derivative_at_a_tie_is_nan_not_wrong():
     (v,) = random_like([TIED], seed=1)
     second = lambda x: np.sum(by_two_tapes(CASES["upper"][0], x, v) * v)  # noqa: E731
     assert np.isnan(gt.grad(second)(TIED)).any()
+
+
+def by_forward_inside(f, x, v):
+    return gt.grad(lambda x: gt.jvp(f, (x,), (v,))[1])(x)
+
+
+def by_forward_twice(f, x, v):
+    def along(u):
+        return gt.jvp(lambda x: gt.jvp(f, (x,), (v,))[1], (x,), (u,))[1]
+
+    return gt.vmap(along)(np.eye(x.size).reshape(-1, *x.shape)).reshape(x.shape)
+
+
+def by_columns(f, x, v):
+    tall = gt.jacobian(lambda x: f(x) * np.ones(x.size + 1))
+    return gt.grad(lambda x: np.sum(tall(x)[0] * v))(x)
+
+
+def by_batch_jacobian(f, x, v):
+    def slope(x):
+        with gt.GradientTape() as tape:
+            tape.watch(batch := x[None])
+            y = f(batch[0])[None]
+        return np.sum(tape.batch_jacobian(y, batch) * v)
+
+    return gt.grad(slope)(x)
+
+
+def by_differentiated_seed(f, x, v):
+    def slope(x, seed):
+        return np.sum(gt.vjp(f, x)[1](seed)[0] * v)
+
+    return gt.grad(slope, (0, 1))(x, 1.0)[0]
+
+
+@pytest.mark.parametrize(
+    "product",
+    [by_forward_inside, by_forward_twice, by_columns, by_batch_jacobian, by_differentiated_seed],
+)
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: linalg.norm(x) ** 2,
+        lambda x: linalg.norm(linalg.norm(abs(x), axis=0)) ** 2,
+        lambda x: np.sum(linalg.svdvals(x) ** 2),
+    ],
+)
+def test_a_sum_of_squares_in_disguise_whatever_the_inner_derivative(f, product):
+    v = np.array([[1.0, 2], [3, 4]])
+    assert_close(product(f, np.zeros((2, 2)), v), 2 * v)
+
+
+@pytest.mark.parametrize("x", [np.zeros(2), np.zeros(2, complex)])
+@pytest.mark.parametrize("length", [linalg.norm, abs])
+def test_a_curvature_that_cannot_be_known_gives_nan(length, x):
+    def by_accumulator(x):
+        with gt.ForwardAccumulator(x, np.ones(2)) as accumulator:
+            y = np.sum(length(x) ** 2)
+        return accumulator.jvp(y)
+
+    split = gt.grad(lambda x: np.sum(gt.recompute_grad(length)(x) ** 2))
+    for slope in (by_accumulator, lambda x: np.sum(split(x)).real):
+        value, second = gt.value_and_grad(slope)(x)
+        assert value == 0
+        assert np.isnan(second).all()
+
+
+def test_at_the_origin_third_derivatives_are_right_and_fourth_are_nan():
+    by_x_twice = gt.grad(gt.grad(lambda x, y: abs(x) ** 2 * y**2))
+    assert gt.grad(by_x_twice, 1)(0.0, 3.0) == 12
+    third = gt.grad(gt.grad(gt.grad(lambda x: np.cos(abs(x)))))
+    assert third(0.0) == 0
+    assert np.isnan(gt.grad(third)(0.0))

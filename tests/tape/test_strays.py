@@ -122,3 +122,41 @@ def test_a_task_that_outlives_its_tape_is_a_stranger_to_the_next():
 def test_an_override_holds_only_in_its_own_thread():
     with gt.registry.override("Sin", lambda op, grad: grad * 7):
         assert [gt.grad(np.sin)(0.0), in_thread(gt.grad(np.sin), 0.0)] == [7, 1]
+
+
+@pytest.mark.parametrize("work", [float, math.sin, np.asarray])
+def test_a_worker_cannot_turn_a_variable_into_numbers_by_accident(work):
+    v = gt.Variable(2.0)
+    with gt.GradientTape():
+        assert in_thread(v.item) == 2
+        with pytest.raises(TypeError, match="another thread"):
+            in_thread(work, v)
+
+
+def by_late_tape(x, slope):
+    with gt.GradientTape() as outer:
+        outer.watch(x)
+        found = slope()
+    return outer.gradient(found, x)
+
+
+def by_late_accumulator(x, slope):
+    with gt.ForwardAccumulator(x, 1.0) as outer:
+        found = slope()
+    return outer.jvp(found)
+
+
+@pytest.mark.parametrize("late", [by_late_tape, by_late_accumulator])
+@pytest.mark.parametrize("around", [lambda f: f, gt.function, gt.vmap])
+@pytest.mark.parametrize("inside", ["gradient", "jacobian", "vmap"])
+def test_a_missed_forward_pass_raises_whoever_else_listens(late, around, inside):
+    def second(xs):
+        with gt.GradientTape(persistent=True) as inner:
+            inner.watch(x := np.sum(xs))
+            y = np.sin(x) ** 2
+        if inside == "vmap":
+            return late(x, lambda: gt.vmap(lambda s: inner.gradient(y, x, s))(np.ones(2)))
+        return late(x, lambda: getattr(inner, inside)(y, x))
+
+    with pytest.raises((RuntimeError, LookupError), match="missed part of"):
+        around(second)(gt.constant(np.ones(3)))
