@@ -231,8 +231,9 @@ def _block(template: Any, shape: Shape) -> Any:
 
 
 def _power(x: Array, y: Any) -> Array:
-    if type(y) is float and y == 0.5:
-        return np.sqrt(x)  # as NumPy does; pow differs at -inf
+    # Newer NumPy takes a square root here, which differs from pow at -0.0 and -inf.
+    if type(y) is float and y == 0.5 and np.signbit(np.power([-0.0, -0.0], y)[0]):
+        return np.sqrt(x)
     if type(y) not in (int, float) or x.dtype.kind != "f" or y not in (-1, 1, 2, 3, 4, 5, 6):
         return None
     return 1 / x if y == -1 else functools.reduce(operator.mul, [x] * int(y))
