@@ -66,8 +66,10 @@ __all__ = [
 _SUBMODULES = {"distribute", "fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
 _LATER: dict[str, str] = {  # name: the module that has it
     "GradientCheckError": "gradcheck",
+    "TensorSpec": "graph.inference",
     "check_gradient": "gradcheck",
     "function": "graph.function",
+    "infer_shapes": "graph.inference",
     "load": "checkpoints",
     "profile": "explain",
     "save": "checkpoints",

@@ -9,7 +9,7 @@ from gradtape.gradients.registry import OPAQUE_RULE, Rule
 from gradtape.ops.dispatch import apply, hand_to
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
-from gradtape.ops.operation import ForwardOperation, Unsaved
+from gradtape.ops.operation import ForwardOperation, Unsaved, unsaved
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, read_only, wrap
 from gradtape.ops.values import as_tensor, zeros
 
@@ -84,7 +84,9 @@ def as_opaque_op(
         )
 
     # A custom_gradient's rule is a closure, with inputs that are hidden from this op.
-    opaque = Op(_name(op) + OPAQUE_RULE, kernel, foreign=True, stateful="rule" in op.attrs)
+    name, is_closure = _name(op) + OPAQUE_RULE, "rule" in op.attrs
+    forms = [unsaved(values[i].shape, values[i].dtype) for i in wanted]
+    opaque = Op(name, kernel, shape=lambda *_: forms, foreign=True, stateful=is_closure)
     results = apply(opaque, [values[i] for i in present], {})
     by_input = dict(zip(wanted, results if isinstance(results, tuple) else (results,), strict=True))
     return [by_input.get(i) if given.get(i, True) else None for i in range(inputs_end)]

@@ -26,14 +26,18 @@ class ShapeTrace(Trace):
             raise TypeError(f"{call} needs a value, but only shapes and dtypes are known here.")
 
 
+def _element(x: Any) -> Any:
+    return np.full((1,) * x.ndim, 100, x.dtype)  # large enough for multigammaln's domain
+
+
 def infer(op: Op, inputs: Sequence[Any], attrs: Attrs) -> list[tuple[Shape, np.dtype[Any]]]:
     """The shape and dtype of each result of a built-in op, from its kind."""
     shapes = [getattr(x, "shape", ()) for x in inputs]
     if op.kind in ("elementwise", "reduction"):
         # NumPy's promotion rules are best asked of NumPy, on a single element.
-        ones = [x if type(x) in PYTHON_NUMBERS else np.ones((1,) * x.ndim, x.dtype) for x in inputs]
+        small = [x if type(x) in PYTHON_NUMBERS else _element(x) for x in inputs]
         with np.errstate(all="ignore"):
-            results = op.kernel(*ones, **attrs)
+            results = op.kernel(*small, **attrs)
         if op.kind == "elementwise":
             shape = np.broadcast_shapes(*shapes)
         else:

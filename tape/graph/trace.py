@@ -120,10 +120,11 @@ class Trace(Listener):
             self.first_reads.setdefault(variable, snapshot.id)
             self.add_input(snapshot.id, snapshot._value)
 
-    def on_assign(self, variable: Variable, snapshot: Tensor) -> None:
+    def on_assign(self, variable: Variable, snapshot: Tensor) -> bool | None:
         if variable._snapshot is snapshot:
             self.doubt = "it creates a variable"
         self.writes[variable] = self.value_of(snapshot)
+        return None
 
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
         if not self.varies(tensor):
