@@ -18,6 +18,8 @@ Runs = Callable[[Op, Sequence[Any], Attrs], Any]
 
 SCALARS = frozenset({bool, int, float, np.float32, np.float64, np.int64})
 COSTLY_UFUNCS = {np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, np.cosh}
+_FLOATS = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
+_TINY = 512  # bytes of a caller's array, up to which it is quicker to copy than to ask who needs it
 _new = object.__new__
 
 
@@ -29,6 +31,10 @@ def _light_up_to(op: Op) -> int:
         return 4096
     is_one_call = isinstance(op.kernel, np.ufunc | BuiltinFunctionType) or op.name == "Relu"
     return LARGE // 4 if is_one_call else 0
+
+
+def _is_tiny_array(x: Any) -> bool:
+    return type(x) is np.ndarray and x.nbytes < _TINY and x.dtype in _FLOATS
 
 
 def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
@@ -75,17 +81,24 @@ def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
             a, x_id, nbytes = x, NO_ID, 0
         elif isinstance(x, Tensor) and not x.weak:
             return call(x._read(), y)
+        elif isinstance(y, Tensor) and _is_tiny_array(x):
+            a, x_id, nbytes = x.copy(), NO_ID, x.nbytes
         else:
             return apply(op, (x, y), {})
-        if type(y) is not Tensor and type(y) in SCALARS:
-            b, y_id = y, NO_ID
-        else:
-            if type(y) is not Tensor:
-                if not isinstance(y, Tensor) or y.weak:
-                    return apply(op, (x, y), {})
-                y = y._read()
+        if type(y) is Tensor:
             b, y_id = y._value, y.id
             nbytes += b.nbytes
+        elif type(y) in SCALARS:
+            b, y_id = y, NO_ID
+        elif isinstance(y, Tensor) and not y.weak:
+            y = y._read()
+            b, y_id = y._value, y.id
+            nbytes += b.nbytes
+        elif _is_tiny_array(y):
+            b, y_id = y.copy(), NO_ID
+            nbytes += b.nbytes
+        else:
+            return apply(op, (x, y), {})
         value = kernel(a, b) if nbytes < light else run_kernel(op, (a, b), {})
         out = _new(Tensor)
         out._tapes = ()

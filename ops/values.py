@@ -12,6 +12,8 @@ from gradtape.ops.listeners import current
 from gradtape.ops.op import Array
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
 
+_ZERO = bytes(32)  # as long as the widest number
+
 
 def unchanged(x: Array) -> Array:
     """The kernel of the ops that only matter to listeners."""
@@ -96,7 +98,7 @@ def as_tensor(x: Any) -> Tensor:
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray[Any, Any]:
     """Read-only zeros that take no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return np.ndarray(shape, dtype, _ZERO, 0, (0,) * len(shape))
 
 
 def matching(value: Any, like: Array, name: str, role: str) -> Tensor:

@@ -72,3 +72,12 @@ def test_a_constant_is_kept_with_no_further_copy():
     with watching(np.ones(20)) as (tape, x):
         y = matrix @ x
     assert np.shares_memory(tape._tape.producers[y.id].inputs[0], np.asarray(matrix))
+
+
+@pytest.mark.parametrize("size", [3, 63, 64])
+def test_a_refilled_array_changes_no_gradient_on_either_side_of_an_operator(size):
+    w, a = gt.Variable(np.ones(size)), np.full(size, 2.0)
+    with gt.GradientTape() as tape:
+        y = np.multiply(a, w) + w / a
+    a[:] = 0
+    assert tape.gradient(y, w).tolist() == y.tolist() == [2.5] * size
