@@ -26,7 +26,6 @@ def _gelu_curvature(grad: Array, x: Array) -> Array:
 derivative("Gelu", lambda grad, x: multiply(grad, gelu_slope(x)))
 derivative("GeluSlope", _gelu_curvature)
 derivative("LogSigmoid", lambda grad, x: grad * sigmoid(-x))
-derivative("InRange", lambda grad: grad)
 
 
 @builtin_rule("Standardize", saves="outputs", discards=False, fill_zeros=False)

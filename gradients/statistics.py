@@ -1,4 +1,4 @@
-"""Rules for centring, and for the check of values."""
+"""Rules for centring, and for the checks of values."""
 
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import derivative
@@ -7,6 +7,7 @@ from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.statistics import centered
 
 derivative("Check", lambda grad: grad, None)
+derivative("InRange", lambda grad: grad)
 
 
 @builtin_rule("Center", saves="none", discards=False)

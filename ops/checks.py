@@ -1,7 +1,11 @@
 """Checking values. It takes an op, because under `vmap` or a trace only kernels see values."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
+from gradtape.ops.batching import Call
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array
 
@@ -20,3 +24,20 @@ _checked = primitive("Check", _check, kind="elementwise")
 def checked(x: Array, is_valid: Array, message: str, error: type[Exception] = ValueError) -> Array:
     """`x` itself, or an error unless all of `is_valid`, which broadcasts with it, is true."""
     return _checked(x, is_valid, error=error.__name__, message=message)
+
+
+def _in_range(x: Array, low: float, high: float, complaint: str) -> Array:
+    if x.size and not low <= x.min() <= x.max() <= high:
+        raise ValueError(complaint.format(np.extract(~((x >= low) & (x <= high)), x)[0]))
+    return x
+
+
+def _batch_in_range(call: Call, inputs: Sequence[Array], _: Any, **attrs: Any) -> Array:
+    return call(*inputs, **attrs)
+
+
+# Passes its input on, or raises `complaint` with the first stray value in place of its {}.
+# Unlike `checked`, it makes no mask.
+in_range = primitive(
+    "InRange", _in_range, arity=1, batch=_batch_in_range, shape=lambda shape, **_: shape
+)

@@ -1,13 +1,11 @@
 """The ops that networks spend their time in, fused to save passes over memory."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.batching import Call, along_axis
+from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array, Shape
@@ -74,23 +72,6 @@ standardize = primitive(
     large_kernel=_large_standardize,
     batch=along_axis,
     shape=lambda shape, axis, eps: [shape, reduced_shape(shape, axis)],
-)
-
-
-def _in_range(x: Array, low: float, high: float, complaint: str) -> Array:
-    if x.size and not low <= x.min() <= x.max() <= high:
-        raise ValueError(complaint.format(np.extract(~((x >= low) & (x <= high)), x)[0]))
-    return x
-
-
-def _batch_in_range(call: Call, inputs: Sequence[Array], _: Any, **attrs: Any) -> Array:
-    return call(*inputs, **attrs)
-
-
-# Passes its input on, or raises `complaint` with the first stray value in place of its {}. As
-# an op, the check also runs under vmap and in compiled code.
-in_range = primitive(
-    "InRange", _in_range, arity=1, batch=_batch_in_range, shape=lambda shape, **_: shape
 )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops.batching import all_examples
-from gradtape.ops.checks import checked
+from gradtape.ops.checks import in_range
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where
 from gradtape.ops.op import Array
@@ -163,7 +163,7 @@ def _quantile_function(numpy_function: Any, whole: int, skip_nan: bool, doc: str
         rows, count = _rows_and_counts(a, axes, skip_nan)
         fractions = q.reshape(q.size) / whole
         message = f"{numpy_function.__name__} got a q outside 0 to {whole}. Keep it in that range."
-        fractions = checked(fractions, (fractions >= 0) & (fractions <= 1), message)
+        fractions = in_range(fractions, low=0, high=1, complaint=message)
         if weights is None:
             result = _quantiles(rows, count, fractions, method, skip_nan)
         else:

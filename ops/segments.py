@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops.batching import Call, all_batched
-from gradtape.ops.checks import checked
+from gradtape.ops.checks import checked, in_range
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where
 from gradtape.ops.index import ARRAY
@@ -35,8 +35,8 @@ def _labelled(call: str, data: Array, ids: Array, count: int | None) -> tuple[Ar
         data, ids = data.reshape(ids.size, *data.shape[ids.ndim :]), ravel(ids)
     ids = ids if ids.dtype == np.intp else cast(ids, np.intp)
     count = int(np.max(ids, initial=-1)) + 1 if count is None else operator.index(count)
-    message = f"{call} got a label that is negative, or not below {count}. Leave those rows out."
-    return data, checked(ids, (ids >= 0) & (ids < count), message), count
+    message = f"{call} got the label {{}}, which is negative or not below {count}. Leave it out."
+    return data, in_range(ids, low=0, high=count - 1, complaint=message), count
 
 
 def totals(data: Array, ids: Array, count: int) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.ops.checks import checked
+from gradtape.ops.checks import in_range
 from gradtape.ops.elementwise import where
 from gradtape.ops.indexing import Updates, along, flat_or_axis, take_index
 from gradtape.ops.op import Array
@@ -15,7 +15,7 @@ from gradtape.ops.shapes import broadcast_to, ravel, stack
 from gradtape.ops.values import cast, common_dtype, operand, weak_operand, zeros
 
 
-def _in_range(indices: Array, length: int, mode: str) -> Array:
+def _by_mode(indices: Array, length: int, mode: str) -> Array:
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"An index got mode={mode!r}. Use 'raise', 'wrap' or 'clip'.")
     indices = operand(indices)
@@ -33,7 +33,7 @@ def take(
     """The slices at some positions along an axis, or elements of the flattened array."""
     refuse(out=out)
     a, axis = flat_or_axis(a, axis)
-    return along(a, axis, _in_range(indices, a.shape[axis], mode))
+    return along(a, axis, _by_mode(indices, a.shape[axis], mode))
 
 
 @implements(np.take_along_axis)
@@ -75,9 +75,9 @@ def choose(a: Array, choices: Any, out: None = None, mode: str = "raise") -> Arr
     """At each position, the element of the choice whose number `a` gives there."""
     refuse(out=out)
     choices = list(map(weak_operand, choices))
-    numbers = _in_range(a, len(choices), mode)
-    message = f"choose got an entry outside 0 to {len(choices) - 1}. Mend it, or set mode=."
-    numbers = checked(numbers, (numbers >= 0) & (numbers < len(choices)), message)
+    numbers = _by_mode(a, len(choices), mode)
+    message = f"choose got the entry {{}}, outside 0 to {len(choices) - 1}. Mend it, or set mode=."
+    numbers = in_range(numbers, low=0, high=len(choices) - 1, complaint=message)
     dtype = common_dtype(choices)
     numbers, *choices = broadcast_arrays(numbers, *choices)
     return take_along_axis(stack(choices, dtype=dtype), numbers[None], 0)[0]

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from gradtape import random, special
+from gradtape.ops.checks import in_range
 from gradtape.ops.elementwise import equal, multiply, where
 from gradtape.ops.matmul import product
-from gradtape.ops.networks import approximate_gelu, in_range, log_sigmoid_op, standardize
+from gradtape.ops.networks import approximate_gelu, log_sigmoid_op, standardize
 from gradtape.ops.op import Array
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.softmax import real_floats, sigmoid, softmax

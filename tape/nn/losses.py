@@ -4,8 +4,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from gradtape.ops.checks import in_range
 from gradtape.ops.elementwise import subtract, where
-from gradtape.ops.networks import in_range, log_sigmoid_op
+from gradtape.ops.networks import log_sigmoid_op
 from gradtape.ops.op import Array
 from gradtape.ops.softmax import label_losses, log_softmax, real_floats
 from gradtape.ops.values import cast, operand
