@@ -12,6 +12,7 @@ from gradtape.ops.indexing import Updates
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.pooling import tile_max
 from gradtape.ops.softmax import as_float, real_floats
+from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import as_tensor
 
 
@@ -63,7 +64,9 @@ def _geometry(
 def _operands(
     x: Array, kernel: Array, groups: int, call: str, rank: int = 2, transposed: bool = False
 ) -> tuple[Array, Array]:
-    x, kernel = as_float(x), as_float(kernel)
+    x = as_float(x)
+    if not (isinstance(kernel, Tensor) and kernel.dtype.kind == "f"):
+        kernel = as_float(kernel)  # a variable is left for the op to read, which saves a record
     (groups,) = as_sizes(groups, "groups", call, 1)
     if (
         not x.ndim == kernel.ndim == rank + 2
