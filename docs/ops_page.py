@@ -68,7 +68,7 @@ the same name under `gt`, which also makes tensors from plain arrays.
 
 {linalg}
 
-`gt.linalg` also has `cho_solve`, `expm` and `solve_triangular`, as in `scipy.linalg`.
+`gt.linalg` also has `cho_factor`, `cho_solve`, `expm` and `solve_triangular`, as in `scipy.linalg`.
 
 ### `np.fft`
 

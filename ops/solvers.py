@@ -15,9 +15,10 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
 from gradtape.ops.products import arranged
 from gradtape.ops.softmax import as_float
-from gradtape.ops.values import operand
+from gradtape.ops.values import as_tensor, operand
 
 _BLOCK = 32  # rows; a larger triangle is split, so that matrix products do most of the work
+_FEW_SIDES = 512  # right-hand sides; with more, whole rows at a time are quicker than LAPACK
 
 
 def _around_singular(solver: Callable[..., Any], a: Array, b: Array, singular: Array) -> Array:
@@ -45,7 +46,7 @@ def _substitute(a: Array, x: Array, lower: bool) -> None:
     n = a.shape[-1]
     if n == 1:
         x /= a
-    elif n <= _BLOCK and x.size <= n * _BLOCK * 2:
+    elif n <= _BLOCK and x.size <= n * _FEW_SIDES:
         # LAPACK exchanges no rows of an upper triangle, so this is plain substitution.
         order = slice(None, None, -1 if lower else 1)
         upper = np.where(in_triangle(a, False), a[..., order, order], 0)
@@ -144,6 +145,13 @@ def solve_triangular(
     return _system("solve_triangular", substituted, a, b, lower=bool(lower))
 
 
+def cho_factor(
+    a: Array, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Array, bool]:
+    """The pair that `cho_solve` takes. As in SciPy, the upper triangle is read by default."""
+    return np.linalg.cholesky(as_tensor(matrices(a, "cho_factor")), upper=not lower), lower
+
+
 def cho_solve(
     c_and_lower: tuple[Array, bool], b: Array, overwrite_b: bool = False, check_finite: bool = True
 ) -> Array:
@@ -151,7 +159,7 @@ def cho_solve(
     if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2:
         raise TypeError(
             f"cho_solve got a {type(c_and_lower).__name__} where it needs a pair. Write "
-            "cho_solve((np.linalg.cholesky(a), True), b)."
+            "cho_solve(cho_factor(a), b)."
         )
     factor, b = matrices(c_and_lower[0], "cho_solve"), operand(b)
     factor = factor if c_and_lower[1] else adjoint(factor)

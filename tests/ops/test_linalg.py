@@ -370,3 +370,12 @@ def test_vecdot_takes_an_axis():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_cho_factor_reads_the_triangle_that_scipy_reads(lower):
+    a, b = np.array([[4.0, 1.0], [-2.0, 3.0]]), [1.0, 2.0]
+    ours, theirs = (
+        linalg.cho_solve(linalg.cho_factor(a, lower), b) for linalg in (gt.linalg, scipy.linalg)
+    )
+    assert_close(ours, theirs, 1e-12)
