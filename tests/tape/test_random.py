@@ -136,3 +136,48 @@ def test_all_rows_of_a_jacobian_share_one_draw():
 def test_bad_calls(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "draw, law",
+    [
+        (lambda scale, size: gt.random.exponential(scale, size), stats.expon(0, 3)),
+        (lambda scale, size: gt.random.gumbel(2, scale, size), stats.gumbel_r(2, 3)),
+        (lambda scale, size: gt.random.laplace(2, scale, size), stats.laplace(2, 3)),
+        (lambda scale, size: gt.random.logistic(2, scale, size), stats.logistic(2, 3)),
+        (lambda scale, size: gt.random.lognormal(0, scale / 6, size), stats.lognorm(0.5)),
+    ],
+)
+def test_derived_laws_and_the_gradients_of_their_scales(draw, law):
+    def total(scale):
+        gt.random.seed(0)
+        return np.sum(draw(scale, 5))
+
+    assert stats.kstest(draw(3.0, N).numpy(), law.cdf).pvalue > 1e-3
+    assert draw(np.float32([1, 2]), None).dtype == np.float32
+    assert_close(gt.grad(total)(3.0), (total(3 + 1e-5) - total(3 - 1e-5)) / 2e-5, 1e-7)
+
+
+def test_multivariate_normal_has_its_mean_and_covariance():
+    mean, cov = [1.0, -2.0], [[2.0, 1.2], [1.2, 1.0]]
+    values = gt.random.multivariate_normal(mean, cov, N).numpy()
+    assert np.allclose(values.mean(0), mean, atol=0.1)
+    assert np.allclose(np.cov(values.T), cov, atol=0.15)
+    assert gt.random.multivariate_normal(mean, cov).shape == (2,)
+    with pytest.raises(ValueError, match="square matrix of its length"):
+        gt.random.multivariate_normal([0.0], cov)
+
+
+def test_choice_follows_its_probabilities_with_and_without_replacement():
+    p = np.array([0.0, 0.2, 0.3, 0.5, 0.0])
+    counts = np.bincount(gt.random.choice(5, N, p=p).numpy(), minlength=5)
+    assert counts[0] == counts[4] == 0 and stats.chisquare(counts[1:4], N * p[1:4]).pvalue > 1e-3
+    pairs = gt.vmap(lambda _: gt.random.choice(5, 2, replace=False, p=p))(np.zeros(1000))
+    assert np.all(pairs[:, 0] != pairs[:, 1]) and set(pairs.ravel()) == {1, 2, 3}
+    three_then_two = np.all(pairs == [3, 2], axis=1).sum()
+    assert stats.binomtest(three_then_two, 1000, 0.5 * 0.3 / 0.5).pvalue > 1e-3
+    assert sorted(gt.random.choice([7, 8, 9], 3, replace=False).tolist()) == [7, 8, 9]
+    assert gt.random.choice(np.eye(3), (4, 2)).shape == (4, 2, 3)
+    for bad in ({"size": 4, "replace": False, "p": p}, {"p": p - 0.1}, {"p": p[1:]}):
+        with pytest.raises(ValueError, match="choice"):
+            gt.random.choice(5, **bad)
