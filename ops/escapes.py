@@ -6,12 +6,14 @@ That decides only the wording of the error.
 
 import math
 import sys
-from types import FrameType
+from types import FrameType, FunctionType
+from typing import Any
 
 import numpy as np
 
 _ASSIGNMENT = "a[i] = t"
 _INDEXING = "a[t]"
+_FORMATTING = "text % t"
 
 # For each call that does not dispatch, what to write instead.
 REWRITES = {
@@ -35,6 +37,7 @@ REWRITES = {
     "a.take": "np.take(a, t)",
     _ASSIGNMENT: "a = gt.array(a).at[i].set(t)",
     _INDEXING: "gt.array(a)[t]",
+    _FORMATTING: 'f"{t:.3f}"',
     "float": "just t",
     "complex": "t + 0j",
     "scipy.special.logsumexp": "gt.special.logsumexp(t)",
@@ -42,6 +45,8 @@ REWRITES = {
     "scipy.special.log_softmax": "gt.special.log_softmax(t)",
     "scipy.special.polygamma": "gt.special.polygamma(n, t)",
     "scipy.special.multigammaln": "gt.special.multigammaln(t, d)",
+    "scipy.linalg.cholesky": "np.linalg.cholesky(t, upper=not lower)",
+    "scipy.linalg.cho_factor": "gt.linalg.cho_factor(t)",
     "scipy.linalg.cho_solve": "gt.linalg.cho_solve((c, lower), t)",
     "scipy.linalg.expm": "gt.linalg.expm(t)",
     "scipy.linalg.solve_triangular": "gt.linalg.solve_triangular(a, t)",
@@ -82,12 +87,13 @@ def _users_call(wants_float: bool) -> tuple[str, str] | None:
         names.insert(1, f"{names[0].rpartition('.')[0]}.{written}")
     # Compiled functions leave no frame. Those of math want a float, and NumPy's an array.
     from_math = [f"math.{written}"] if wants_float and hasattr(math, written) else []
-    for name in names or [written, *from_math, f"a.{written}", f"np.{written}"]:
+    guesses = [written, *from_math, f"a.{written}", f"np.{written}", f"np.random.{written}"]
+    for name in names or guesses:
         if advice := _advice(name):
             return name, advice
-    if names and names[0].startswith("scipy"):
+    if names and names[0].startswith(("scipy", "np.polynomial", "np.ma.")):
         advice = "Write it with np.* and gt.special functions, or define it with gt.register_op"
-        return f"SciPy's {written}", advice
+        return f"SciPy's {written}" if names[0].startswith("scipy") else names[0], advice
     return None
 
 
@@ -95,6 +101,8 @@ def _advice(name: str) -> str | None:
     if name in REWRITES:
         return f"Write {REWRITES[name]}"
     module, _, function = name.rpartition(".")
+    if module == "np.random" and function in _twins(module).__all__:
+        return f"Write gt.random.{function} instead"
     twin_module = {"math": np, "scipy.linalg": np.linalg, "scipy.fft": np.fft}.get(module)
     if twin_module and hasattr(twin_module, function):
         return f"Write {twin_module.__name__.replace('numpy', 'np')}.{function} instead"
@@ -105,9 +113,9 @@ def _advice(name: str) -> str | None:
     return None
 
 
-def _twins(module: str) -> object:
+def _twins(module: str) -> Any:
     gt = sys.modules["gradtape"]
-    return gt.linalg if module == "np.linalg" else gt
+    return gt if module == "np" else getattr(gt, module.removeprefix("np."))
 
 
 def _package(frame: FrameType) -> str:
@@ -122,10 +130,14 @@ def _library_function(frame: FrameType) -> str:
             return f"np.{name}"
     if isinstance(owner, np.vectorize):
         return "np.vectorize"
-    package, part = [*frame.f_globals["__name__"].split("."), ""][:2]
+    module, name = frame.f_globals["__name__"], frame.f_code.co_name
+    if name == "wrapper" and isinstance(wrapped := frame.f_locals.get("f"), FunctionType):
+        module, name = wrapped.__module__, wrapped.__name__  # how SciPy batches its linear algebra
+    package, part = [*module.split("."), ""][:2]
     if package == "numpy":
-        package, part = "np", part * (part == "linalg")
-    return ".".join(filter(None, [package, part, frame.f_code.co_name]))
+        # np.polynomial's polyval is not np.polyval: its coefficients run the other way.
+        package, part = "np", part * (part in ("linalg", "ma", "polynomial"))
+    return ".".join(filter(None, [package, part, name]))
 
 
 def _written_name(frame: FrameType) -> str:
@@ -138,6 +150,8 @@ def _written_name(frame: FrameType) -> str:
         return _ASSIGNMENT
     if current.opname == "BINARY_SUBSCR" or current.argrepr == "[]":
         return _INDEXING
+    if current.argrepr == "%":
+        return _FORMATTING
     # The function is the last thing loaded whose text starts where the call's does.
     for each in reversed(done[:-1] if "CALL" in current.opname else []):
         if each.opname.startswith("LOAD_") and _start(each.positions) == _start(current.positions):

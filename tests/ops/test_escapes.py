@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.stats
 from numpy.testing import assert_array_equal
@@ -137,3 +138,17 @@ def test_the_dtype_keyword_of_a_ufunc_means_what_it_does_in_numpy():
         assert_array_equal(np.asarray(call(gt.constant(a))), call(a), strict=True)
     with pytest.raises(TypeError):
         np.add(gt.constant(a), 1, dtype=int)
+
+
+@pytest.mark.parametrize(
+    "call, advice",
+    [
+        (lambda t: np.random.default_rng(0).normal(t, 1), "Write gt.random.normal"),
+        (lambda t: scipy.linalg.cholesky(np.diag(t)), "upper=not lower"),
+        (lambda t: np.polynomial.polynomial.polyval(2.0, t), r"np\.polynomial.*Write it with np"),
+        (lambda t: "%.2f" % t[0], r"\{t:\.3f\}"),  # noqa: UP031
+    ],
+)
+def test_the_advice_suits_the_call(call, advice):
+    with watching([1.0, 2.0]) as (_, t), pytest.raises(TypeError, match=advice):
+        call(t)
