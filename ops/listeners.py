@@ -66,6 +66,10 @@ class Listener:
         """Python is reading a tensor's value. Raise to forbid it, or return a milder `how`."""
         return None
 
+    def as_number(self, tensor: "Tensor") -> Any:
+        """Python wants `tensor.item()`. Return something to stand in for that number."""
+        return None
+
     def overhear(
         self, name: str, inputs: Sequence[Array], outputs: "Sequence[Tensor]", alone: bool
     ) -> None:

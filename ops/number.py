@@ -80,6 +80,7 @@ def _on_plain(function: Method) -> Method:
     return lambda *arguments: function(*map(plain, arguments))
 
 
+ITEM = Op("PythonItem", lambda x: x.item(), differentiable=False)
 # Among numbers, Python's own arithmetic applies, and gives a number again.
 ARITHMETIC = {
     name: Op(f"Python{name.title()}", getattr(operator, name), differentiable=False)

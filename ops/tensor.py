@@ -101,6 +101,9 @@ class Tensor:
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number, through which no gradient flows."""
+        for listener in () if index else current().listeners:
+            if (number := listener.as_number(self)) is not None:
+                return number
         return self._exit(".item()", "explicit").item(*index)
 
     def tolist(self) -> Any:

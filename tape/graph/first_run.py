@@ -93,43 +93,40 @@ class Traced(NamedTuple):
 
 
 def trace_step(f: Callable[..., Any], call: Call) -> Traced:
-    """Make the call, and if possible a step that can replay it."""
-    numbers = [at for at in call.positions if type(call.leaves[at]) in (int, float)]
-    with Transaction():  # Ctrl-C during compilation fails the call too
-        return _trace_with_numbers(f, call, numbers) if numbers else _Run(f, call).compiled()
+    """Make the call, and if possible a step that can replay it.
 
-
-def _trace_with_numbers(f: Callable[..., Any], call: Call, numbers: list[int]) -> Traced:
-    """Trace a call in which the Python numbers at these positions are inputs.
-
-    A `Number` is a good likeness of one, but must neither change a result nor end up in a log. So
-    the function first runs on the real ones. If that has no effect, it is undone and run again.
+    A Python number that changes between calls needs a `Number` in its place. That is a good
+    likeness, but must neither change a result nor end up in a log. So the function first runs on
+    real numbers. Only if that has no effect is it undone, and run again on the likenesses.
     """
-    keys, attempt = random.get_state(), Transaction()
-    with attempt:
-        plain = _Run(f, call)
-    if plain.doubt or not attempt.undo():
-        return Traced(plain.for_caller(), doubt=plain.doubt or DISTURBED)
-    sent = [results for op, results in plain.trace.stateful_results if type(op.kernel) is Once]
+    numbers = [at for at in call.positions if type(call.leaves[at]) in (int, float)]
+    keys = random.get_state()
+    with Transaction() as transaction:  # Ctrl-C during compilation fails the call too
+        first = _Run(f, call)
+        if first.doubt or not (numbers or first.trace.took_items):
+            return first.compiled()
+        if not transaction.undo():
+            return Traced(first.for_caller(), doubt=DISTURBED)
+        sent = [found for op, found in first.trace.stateful_results if type(op.kernel) is Once]
 
-    def rewind() -> None:
-        attempt.undo(partly=True)
-        random.set_state(keys)
-        UNCLAIMED.set(tuple(sent))
+        def rewind() -> None:
+            transaction.undo(partly=True)
+            random.set_state(keys)
+            UNCLAIMED.set(tuple(sent))
 
-    pinned = numbers
-    with contextlib.suppress(Exception), attempt:
+        pinned, second = numbers, None
+        with contextlib.suppress(Exception):
+            rewind()
+            second = _Run(f, call, with_numbers=True)
+        if second and not second.read_the_same_as(first):
+            return Traced(second.for_caller(), doubt=DISTURBED)
+        if second and second.agrees_with(first):
+            pinned = second.numbers_in_guards()
+            if not pinned:
+                return second.compiled()
         rewind()
-        run = _Run(f, call, with_numbers=True)
-        if run.agrees_with(plain):
-            pinned = run.numbers_in_guards()
-        elif not run.read_the_same_as(plain):
-            run.doubt, pinned = DISTURBED, []
-    if not pinned:
-        return run.compiled()
-    rewind()
-    doubt = "Python needs the value of a number that keeps changing"
-    return Traced(run_eagerly(f, call), doubt=doubt, pinned=pinned)
+        doubt = "Python needs the value of a number that keeps changing"
+        return Traced(run_eagerly(f, call), doubt=doubt, pinned=pinned)
 
 
 class _Run:
@@ -143,7 +140,7 @@ class _Run:
             roots += [(x, f"argument {i}") for i, x in enumerate(leaves)]
             roots += [(kind, kind.__name__) for kind in form if isinstance(kind, type)]
             self.witness = witness = Witness(roots)
-            self.trace = trace = Trace(witness)
+            self.trace = trace = Trace(witness, follows_items=with_numbers)
             for x in inputs:
                 if isinstance(x, Tensor):
                     trace.add_input(x.id, x._value)

@@ -109,8 +109,9 @@ class Call(NamedTuple):
 
     def gives_arrays(self, reads_variables: bool) -> bool:
         """Whether the function, not compiled, would have computed with plain arrays alone."""
-        inputs = {type(self.leaves[position]) for position in self.positions}
-        return bool(inputs - _SETTINGS.keys()) and Tensor not in inputs and not reads_variables
+        if reads_variables or Tensor in map(type, self.leaves):
+            return False
+        return any(isinstance(x, np.ndarray | np.generic | float) for x in self.leaves)
 
     def __str__(self) -> str:
         forms = [

@@ -139,9 +139,20 @@ class Snapshot:
             self._layer_contents = True
             self._revisit(self._names)
 
+    def finish(self) -> None:
+        """No more code will run. What it passed over in a layer must stay free of variables."""
+        for thing, label in self._objects if self._layer_contents else ():
+            if is_layer_or_optimizer(type(thing)):
+                for name in sorted(vars(thing).keys() - self._names):
+                    if not _holds_variables(vars(thing), name):
+                        self._read(_holds_variables, vars(thing), name, f"{label}.{name}")
+
     def _revisit(self, names: Collection[str]) -> None:
         for thing, label in list(self._objects):
-            self._attributes(thing, label, names)
+            try:
+                self._attributes(thing, label, names)
+            except Exception:
+                self._cannot_watch(thing, label)
         self._drain()
 
     def _read(self, get: Any, holder: Any, key: Any, label: str, follow: bool = True) -> None:
@@ -203,13 +214,14 @@ class Snapshot:
 
     def _visit_function(self, function: types.FunctionType, label: str) -> None:
         self.functions.setdefault(function.__code__, []).append(function)
-        if is_trusted(function.__globals__.get("__name__")):
+        module = str(function.__globals__.get("__name__"))
+        if is_trusted(module):
             # It may wrap a user's function, as gt.grad(f) does, and what that is given.
             cells = [
                 _or_missing(getattr, cell, "cell_contents") for cell in function.__closure__ or ()
             ]
             self._pending += [(x, label) for x in cells if _may_be_users(x)]
-        else:
+        elif not module.startswith("gradtape."):  # ours keep nothing in attributes
             self._add_object(function, label)
 
     def _visit_contents(self, thing: Any, label: str) -> bool:
@@ -264,14 +276,8 @@ class Snapshot:
                 counts = callable(value)  # Python calls special methods without naming them
             else:
                 counts = everything and not (is_module and isinstance(value, types.ModuleType))
-            if (
-                not (counts or name in names)
-                and self._layer_contents
-                and is_layer_or_optimizer(kind)
-            ):
-                counts = _holds_variables(namespace, name)
-                if not counts:
-                    self._read(_holds_variables, namespace, name, f"{label}.{name}")
+            if self._layer_contents and is_layer_or_optimizer(kind) and name not in self._names:
+                counts = counts or _holds_variables(namespace, name)
             if counts or name in names:
                 holder = self._seen.setdefault(("vars", id(thing)), namespace)
                 self._read(type(namespace).get, holder, name, f"{label}.{name}")
@@ -289,8 +295,10 @@ def _or_missing(get: Any, holder: Any, key: Any) -> Any:
 
 def _holds_variables(namespace: dict[str, Any], name: str) -> bool:
     value = namespace[name]
-    if type(value) is list and {float, int}.issuperset(map(type, value)):  # a long history
-        return False
+    if isinstance(value, _VALUES) or (
+        type(value) is list and set(map(type, value)) <= {float, int}
+    ):
+        return False  # a short cut, for counters and long histories
     kinds = set(map(type, nest.flatten(value, lambda x: is_layer_or_optimizer(type(x)))))
     return any(issubclass(kind, Variable) or is_layer_or_optimizer(kind) for kind in kinds)
 

@@ -10,9 +10,9 @@ from gradtape.foreign_rules import NoExits
 from gradtape.gradients.registry import OPAQUE_RULE
 from gradtape.graph.graph import Graph, Node, Value, compact
 from gradtape.ops import nest, placement
-from gradtape.ops.dispatch import hand_to
+from gradtape.ops.dispatch import apply, hand_to
 from gradtape.ops.listeners import Exit, Listener, Stack, current
-from gradtape.ops.number import ARITHMETIC, Number, plain
+from gradtape.ops.number import ARITHMETIC, ITEM, Number, plain
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.variable import Variable
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gradtape.graph.witness import Witness
 
 DISTURBED = "another thread assigned to one of its variables during the trace"
-_GIVES_NUMBER = frozenset(ARITHMETIC.values())
+_GIVES_NUMBER = frozenset([*ARITHMETIC.values(), ITEM])
 
 
 class Trace(Listener):
@@ -29,8 +29,10 @@ class Trace(Listener):
 
     active = True
 
-    def __init__(self, witness: "Witness | None" = None) -> None:
+    def __init__(self, witness: "Witness | None" = None, follows_items: bool = False) -> None:
         self.witness = witness  # which watches the Python between the ops, if that is a user's
+        self.follows_items = follows_items  # whether `t.item()` is to give a `Number`
+        self.took_items = False
         self.graph = Graph()
         self.reads: list[Variable] = []  # their values are the last inputs, in this order
         self.first_reads: dict[Variable, int] = {}  # the id of the value that each had
@@ -126,11 +128,26 @@ class Trace(Listener):
         self.writes[variable] = self.value_of(snapshot)
         return None
 
+    def as_number(self, tensor: Tensor) -> Any:
+        others = [each for each in current().listeners if each is not self]
+        is_float = tensor.size == 1 and tensor.dtype.char in "efd" and not tensor.weak
+        if not (self.witness and is_float and all(each.passive for each in others)):
+            return None
+        tensor = tensor._read()
+        if not self.varies(tensor):
+            return None
+        self.took_items = True
+        if not self.follows_items:
+            return tensor._value.item()
+        result = apply(ITEM, (tensor,), {})
+        return Number(result._value.item(), result.id)
+
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
         if not self.varies(tensor):
             return
         value = self._values[tensor.id]
-        if value.size == 1 and (how == "branch" or value.weak or value.dtype.kind in "biu"):
+        may_recur = value.weak and not self.took_items  # as an argument may, but not a loss
+        if value.size == 1 and (how == "branch" or may_recur or value.dtype.kind in "biu"):
             if not self.doubt:
                 self.guard(tensor, how)
         elif how == "implicit" and _in_users_rule():

@@ -61,6 +61,7 @@ class Witness:
             self.doubt = "it draws from np.random, which a graph would freeze; use gt.random"
         if not self.doubt and (change := self.changed()):
             self.doubt = f"it has an effect that a graph cannot repeat: {change}"
+        self._snapshot.finish()
         self._object(self._snapshot.doubt)
         if not saw_all:
             self._object("the profile hook that watches it was removed")

@@ -63,7 +63,7 @@ def training_run(make_optimizer, wrap):
         variables = model.trainable_variables
         gradients, norm = optim.clip_by_global_norm(tape.gradient(loss, variables), 1.0)
         optimizer.apply_gradients(zip(gradients, variables, strict=True))
-        return {"loss": loss, "norm": norm}
+        return {"loss": loss.item(), "norm": norm}
 
     predict, rng, seen = wrap(model), np.random.default_rng(0), []
     for epoch in range(4):
@@ -287,6 +287,11 @@ ON_VALUES = {
     "except": factor_or_nothing,
     "item": lambda x: x * x[0].item(),
     "float": lambda x: x * math.exp(x[0]),
+    "math of an item": lambda x: x * math.exp(x[0].item()),
+    "array of items": lambda x: np.array([x[0].item(), x.item(1)]),
+    "item in a rule": gt.grad(
+        lambda x: gt.custom_gradient(lambda y: (y, lambda g: g * y.item()))(x[0])
+    ),
     "asarray": lambda x: x * np.asarray(x),
     "no rule": lambda x: x * np.histogram(x, 3, (-9, 9))[0],
     "text": lambda x: f"{x[0]:.2f}",
@@ -299,6 +304,26 @@ ON_VALUES = {
 def test_python_may_look_at_values(f, back_end):
     for arrays in ([abs(X), X, -X, 3 * X], [-abs(X), abs(X)]):
         assert_same_calls(f, [(x,) for x in arrays * 2])
+
+
+def test_an_item_may_be_returned_or_computed_with(back_end):
+    w = gt.Variable(np.float32(1))
+
+    def f(x):
+        with gt.GradientTape() as tape:
+            loss = np.sum((w * x) ** 2)
+            scaled = loss / loss.item()
+        large = 2 * w.item() if loss.item() > 1 else 0
+        return {"loss": loss.item(), "large": large, "slope": tape.gradient(scaled, w)}
+
+    compiled = assert_same_calls(f, [(X32 * i,) for i in (1, 2, 3, 0.01, 0.02)])
+    assert compiled.traces == 2, compiled.explain()
+    text = assert_same_calls(lambda x: f"{x.sum().item():.1f}", [(X + i,) for i in range(9)])
+    assert "takes a value out of a tensor" in text.explain()
+
+
+def test_floats_in_give_plain_numbers_out():
+    assert assert_same_calls(gt.grad(lambda x: x**3), [(1.0,), (2.0,), (3.0,)]).replays == 1
 
 
 def test_each_branch_gets_a_graph():

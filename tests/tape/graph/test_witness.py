@@ -491,6 +491,19 @@ def test_an_assignment_that_once_changed_nothing_is_repeated():
         assert (holder.scale, w.trainable) == (2.0, True)
 
 
+def test_an_object_that_cannot_be_looked_at():
+    class Proxy:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            return 2.0
+
+    proxy = Proxy()
+    f = gt.function(lambda x: x * proxy.scale)
+    np.testing.assert_array_equal([f(X), f(X)], [2 * X] * 2)
+    assert "cannot be watched" in f.explain()
+
+
 def test_a_tape_from_outside_keeps_it_eager():
     w = gt.Variable(3.0)
     with gt.GradientTape(persistent=True) as tape:
