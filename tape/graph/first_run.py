@@ -147,6 +147,7 @@ class _Run:
             with using(current().plus(trace)), witness:
                 self.result = f(*args, **kwargs)
             leaves_now, form_now = _unpacked((args, kwargs))
+        self._written = [variable._value for variable in trace.writes]
         self.doubt: str | None = witness.doubt or trace.doubt or _objection_to_result(self.result)
         if not (same_objects(leaves, leaves_now) and form == form_now):
             self.doubt = "it changes a container that it is passed"
@@ -175,7 +176,7 @@ class _Run:
 
     def agrees_with(self, other: "_Run") -> bool:
         """Whether both gave results of the same types, and the same values but for rounding."""
-        mine, theirs = _unpacked(self.for_caller()), _unpacked(other.for_caller())
+        mine, theirs = [_unpacked((x.for_caller(), x._written)) for x in (self, other)]
         return mine[1] == theirs[1] and all(map(_alike, mine[0], theirs[0]))
 
 

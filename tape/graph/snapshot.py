@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import gc
 import operator
 import pathlib
 import pickle
@@ -48,11 +49,12 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.BuiltinFunctionType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
-    type(functools.cache(len)): ("__wrapped__",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_CACHE = type(functools.cache(len))
+_MOST_BYTES, _MOST_ITEMS = 2**27, 100_000  # in one array, and in one container
 
 
 class Snapshot:
@@ -191,6 +193,8 @@ class Snapshot:
             self._pending += [(getattr(thing, name), label) for name in _WRAPPERS[kind]]
             if kind is functools.partial and type(thing.func) is types.BuiltinFunctionType:
                 self.doubt = self.doubt or objection_to(thing.func)  # no hook sees this call
+        elif kind is _CACHE:
+            self._visit_cache(thing, label)
         elif kind is types.FunctionType:
             self._visit_function(thing, label)
         elif kind.__name__ == "cython_function_or_method":
@@ -203,6 +207,8 @@ class Snapshot:
         elif isinstance(thing, types.ModuleType):
             if not is_trusted(thing.__name__):
                 self._add_object(thing, label)
+        elif _is_too_large(thing):
+            self.doubt = f"{label} is too large to check in every call; wrap it in gt.constant"
         elif _records_ops(thing):
             self._cannot_watch(thing, label)
         else:
@@ -223,6 +229,18 @@ class Snapshot:
             self._pending += [(x, label) for x in cells if _may_be_users(x)]
         elif not module.startswith("gradtape."):  # ours keep nothing in attributes
             self._add_object(function, label)
+
+    def _visit_cache(self, cache: Any, label: str) -> None:
+        """A memoised function hands out the same objects again, and they may have state."""
+        self._pending.append((cache.__wrapped__, label))
+        module = str(getattr(cache, "__module__", None))
+        if not (is_trusted(module) or module.startswith("gradtape.")):
+            misses = cache.cache_info().misses
+            self._copies.append((lambda: cache.cache_info().misses == misses, label))
+            for held in gc.get_referents(cache):
+                first = next(iter(held.values()), None) if type(held) is dict else None
+                if held is not vars(cache) and type(first).__name__ != "_lru_list_elem":
+                    self._pending.append((held, f"a result of {label}"))
 
     def _visit_contents(self, thing: Any, label: str) -> bool:
         """Note what a container holds, if it is of a known kind."""
@@ -320,6 +338,12 @@ def _may_be_users(thing: Any) -> bool:
         or isinstance(thing, np.ndarray | list | tuple | dict)
         or _records_ops(thing)
     )
+
+
+def _is_too_large(thing: Any) -> bool:
+    if isinstance(thing, np.ndarray):
+        return thing.nbytes > _MOST_BYTES
+    return isinstance(thing, list | dict | collections.deque) and len(thing) > _MOST_ITEMS
 
 
 def _records_ops(thing: Any) -> bool:

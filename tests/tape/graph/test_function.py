@@ -245,6 +245,29 @@ def test_a_number_that_python_needs_is_not_compiled_again_and_again():
     assert "Python needs the value" in f.explain()
 
 
+def test_a_stand_in_that_changes_an_update_is_not_used():
+    v = gt.Variable(0.0)
+    f = gt.function(lambda n: v.assign_add(n if type(n) is float else 0.0))
+    for i in range(6):
+        f(float(i))
+    assert v.item() == 15
+
+
+@pytest.mark.parametrize(
+    ("f", "error"),
+    [
+        (lambda x, n: x.astype(np.int8) + n, OverflowError),
+        (lambda x, n: np.tile(x, 3)[n], IndexError),
+        (lambda x, n: x * (1 / (n - 300)), ZeroDivisionError),
+    ],
+)
+def test_a_number_out_of_range_raises_as_in_eager_mode(f, error, back_end):
+    compiled = assert_same_calls(f, [(X, n) for n in range(7)])
+    assert compiled.replays == 3
+    with pytest.raises(error):
+        compiled(X, 300)
+
+
 def test_only_real_numbers_are_logged():
     log = []
 

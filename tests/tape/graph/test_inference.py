@@ -53,6 +53,13 @@ def test_every_sample_and_its_gradient(sample, precision, monkeypatch):
         assert_describes(inferred, step(xs), exactly=not questions)
 
 
+@pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES.keys())
+def test_every_sample_with_an_unknown_first_axis(sample):
+    specs = [TensorSpec((None, *x.shape[1:])[: x.ndim], x.dtype) for x in sample.args]
+    real = sample(*map(gt.constant, sample.args))
+    assert_describes(infer_shapes(sample, *specs), real, exactly=False)
+
+
 def shape(f, *shapes):
     return infer_shapes(f, *[x if hasattr(x, "dtype") else TensorSpec(x) for x in shapes]).shape
 

@@ -381,6 +381,11 @@ def drawing_from(generator):
     return lambda: generator.random()
 
 
+def memoised(cache):
+    generator = cache(lambda: np.random.default_rng(0))
+    return lambda: generator().random()
+
+
 def advancing(iterator):
     return lambda: next(iterator)
 
@@ -401,6 +406,8 @@ NEVER_TWICE = {
     "Generator": drawing_from(np.random.default_rng(0)),
     "RandomState": drawing_from(np.random.RandomState(0)),
     "bound draw": np.random.default_rng(0).normal,
+    "cached Generator": memoised(functools.cache),
+    "bounded cache": memoised(functools.lru_cache(2)),
     "new Generator": lambda: np.random.default_rng().random(),
     "random": lambda: random.random(),
     "random.gauss": lambda: random.gauss(0, 1),
@@ -502,6 +509,19 @@ def test_an_object_that_cannot_be_looked_at():
     f = gt.function(lambda x: x * proxy.scale)
     np.testing.assert_array_equal([f(X), f(X)], [2 * X] * 2)
     assert "cannot be watched" in f.explain()
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache(2)])
+def test_a_memoised_table(cache):
+    table = cache(lambda n: {"ones": np.ones(n)})
+    assert_follows(lambda x: x * table(2)["ones"], lambda: table(2)["ones"].fill(3))
+
+
+def test_a_whole_data_set_is_not_copied():
+    data = np.broadcast_to(1.0, (10**6, 10**6))
+    f = gt.function(lambda x: x * data[0, :2])
+    np.testing.assert_array_equal(f(X), X)
+    assert "wrap it in gt.constant" in f.explain()
 
 
 def test_a_tape_from_outside_keeps_it_eager():
