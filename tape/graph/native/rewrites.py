@@ -15,13 +15,14 @@ from numpy.lib.stride_tricks import as_strided
 from gradtape.ops.convolution import output_size
 from gradtape.ops.dispatch import apply
 from gradtape.ops.index import ARRAY
-from gradtape.ops.indexing import split_pieces
+from gradtape.ops.indexing import scatter, split_pieces
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Op, Shape
 
 _BLAS_WORK = 2**28  # multiplications in one product, from which it is left to BLAS
 _DEPTH = 1024  # terms of one sum in a tile; longer ones fall out of the cache, and drift
 _FEW_PIECES = 8
+_SMALL = 4096  # elements, below which extra passes cost less than a call of NumPy
 
 # Ops that exist only here. Their kernels say what they mean, and serve constant folding.
 # Only a loop can read the result of Place, so it always goes into an addition.
@@ -196,6 +197,10 @@ def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
             shape
         )
 
+    has_rows = (ARRAY,) in indices
+    if has_rows and 1 < len(pieces) <= _FEW_PIECES and math.prod(shape) <= _SMALL:
+        return functools.reduce(operator.add, [scatter([piece], shape) for piece in pieces])
+
     blocks = [(_block(index, shape), values) for values, index, _ in pieces]
     if any(ranges is None for ranges, _ in blocks):
         return None
@@ -237,6 +242,27 @@ def _power(x: Array, y: Any) -> Array:
     if type(y) not in (int, float) or x.dtype.kind != "f" or y not in (-1, 1, 2, 3, 4, 5, 6):
         return None
     return 1 / x if y == -1 else functools.reduce(operator.mul, [x] * int(y))
+
+
+def _norm(x: Array, axis: Shape, keepdims: bool, order: float) -> Array:
+    """Small lengths, both as they are and in a unit that keeps the squares in range."""
+    if order != 2 or x.dtype.kind != "f" or not 0 < x.size <= _SMALL:
+        return None
+    limits, total, unit = np.finfo(x.dtype), (x * x).sum(axis), abs(x).max(axis, keepdims=True)
+    scaled = x / np.where(np.isfinite(unit) & (unit > 0), unit, 1)
+    careful = unit.reshape(total.shape) * np.sqrt((scaled * scaled).sum(axis))
+    spoilt = (total < limits.tiny / limits.eps) | (total > limits.max)
+    return np.where(spoilt, careful, np.sqrt(total)).reshape(
+        unit.shape if keepdims else total.shape
+    )
+
+
+def _center(x: Array, axis: Shape) -> Array:
+    """The second pass takes out the rounding of the mean, so that a constant gives zeros."""
+    if not 0 < x.size <= _SMALL:
+        return None
+    rough = x - x.mean(axis, keepdims=True)
+    return rough - rough.mean(axis, keepdims=True)
 
 
 def _shifted(x: Array, axis: Shape) -> tuple[Array, Array, Array]:
@@ -296,6 +322,7 @@ def _holds_nan(*values: Array) -> Array:
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
+    "Center": _center,
     "Conv2D": _conv2d,
     "Conv2DInput": _conv2d_input,
     "Conv2DKernel": _conv2d_kernel,
@@ -307,6 +334,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "LogSoftmaxGradient": _log_softmax_gradient,
     "LogSumExp": _logsumexp,
     "MatMul": _matmul,
+    "Norm": _norm,
     "Power": _power,
     "Scatter": _scatter,
     "Softmax": _softmax,

@@ -172,3 +172,25 @@ def test_rows_by_index(seed):
         (shape, pick(rng, ["f4", "f8", "i4"])),
         (index_shape, pick(rng, ["i8", "i4", "i1"])),
     )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_step_of_springs_runs_wholly_as_machine_code(dtype):
+    def energy(x):
+        lengths = np.linalg.norm(x[[0, 1, 1]] - x[[1, 2, 3]], axis=1, keepdims=True)
+        return np.var(lengths) + np.sum(x[:, 1])
+
+    x = np.random.default_rng(0).normal(size=(2, 4, 2)).astype(dtype)
+    step = gt.function(gt.value_and_grad(energy))
+    step(x[0])
+    assert_matches(step(x[1]), gt.value_and_grad(energy)(x[1]), ulps=16)
+    assert step.replays == 1 and not step._latest.program._replay.calls_numpy
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_compiled_lengths_survive_squares_that_are_out_of_range(dtype):
+    limits = np.finfo(dtype)
+    units = np.array([1, 0, limits.tiny * 8, limits.max / 8, np.inf, np.nan], dtype)
+    x = units[:, None] * np.array([3, -4], dtype)
+    lengths = replayed(lambda x: np.linalg.norm(x, axis=1), x, traced_on=[np.ones_like(x)])
+    np.testing.assert_allclose(lengths, 5 * units, rtol=2 * limits.eps)
