@@ -85,9 +85,11 @@ class Function:
         if stack.listeners and any(
             each.active or not (each.passive or each.bystander) for each in stack.listeners
         ):
+            self._note_once("Ran in place under a tape or transform. Put gt.function outermost.")
             return run_in_place(self._f, call)  # a tape, vmap or outer trace must see each op
         on_device = placement.LEASES and placement.placer.involves(call.leaves)
         if on_device or registry.overridden() or OBSERVERS.get():
+            self._note_once("Ran eagerly for a device, an override of a rule or a profile.")
             return run_eagerly(self._f, call)
         versions = self._versions.get(call.key) or self._new_signature(call)
         reason = "the first call with these arguments"
@@ -148,6 +150,10 @@ class Function:
 
     def _note(self, text: str) -> None:
         self._notes = [*self._notes[1 - _NOTES :], text]
+
+    def _note_once(self, text: str) -> None:
+        if text not in self._notes:
+            self._note(text)
 
     def explain(self) -> str:
         """How the calls so far were served, and why any was traced again or stayed eager."""

@@ -555,3 +555,9 @@ def test_errors():
         gt.function(3)
     with pytest.raises(RuntimeError, match="no graph yet"):
         gt.function(np.sin).source  # noqa: B018
+
+
+def test_explain_says_why_a_call_under_a_tape_was_not_compiled():
+    square = gt.function(lambda x: x * x)
+    assert [gt.grad(square)(x) for x in (1.0, 2.0)] == [2, 4]
+    assert square.explain().count("Put gt.function outermost") == 1
