@@ -110,7 +110,6 @@ def trace_step(f: Callable[..., Any], call: Call) -> Traced:
         sent = [found for op, found in first.trace.stateful_results if type(op.kernel) is Once]
 
         def rewind() -> None:
-            transaction.undo(partly=True)
             random.set_state(keys)
             UNCLAIMED.set(tuple(sent))
 
@@ -118,12 +117,13 @@ def trace_step(f: Callable[..., Any], call: Call) -> Traced:
         with contextlib.suppress(Exception):
             rewind()
             second = _Run(f, call, with_numbers=True)
-        if second and not second.read_the_same_as(first):
-            return Traced(second.for_caller(), doubt=DISTURBED)
         if second and second.agrees_with(first):
             pinned = second.numbers_in_guards()
             if not pinned:
                 return second.compiled()
+        if second and not (second.read_the_same_as(first) and transaction.undo()):
+            return Traced(second.for_caller(), doubt=DISTURBED)
+        transaction.undo(partly=True)  # what a run that raised has left
         rewind()
         doubt = "Python needs the value of a number that keeps changing"
         return Traced(run_eagerly(f, call), doubt=doubt, pinned=pinned)

@@ -53,6 +53,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _CACHE = type(functools.cache(len))
 _MOST_BYTES, _MOST_ITEMS = 2**27, 100_000  # in one array, and in one container
 
@@ -264,9 +265,7 @@ class Snapshot:
         elif isinstance(thing, set | bytearray):
             self._copies.append((functools.partial(operator.eq, thing, thing.copy()), label))
             self._pending += [(item, label) for item in thing]
-        elif isinstance(
-            thing, np.random.Generator | np.random.RandomState | np.random.BitGenerator
-        ):
+        elif isinstance(thing, _GENERATORS):
             state = pickle.dumps(thing)
             self._copies.append((lambda: pickle.dumps(thing) == state, f"the generator {label}"))
         else:
@@ -286,7 +285,8 @@ class Snapshot:
         is_module = issubclass(kind, types.ModuleType)
         # No hook watches a trusted class's methods, so they may read anything of their object.
         everything = self._every_name or (not (is_class or is_module) and has_trusted_code(kind))
-        namespace = getattr(thing, "__dict__", {})
+        # A class gives a new view of its namespace each time, so keep the first.
+        namespace = self._seen.setdefault(("vars", id(thing)), getattr(thing, "__dict__", {}))
         if is_module and (everything or "__getattr__" in namespace):
             self._read(operator.length_hint, namespace, 0, f"the attributes of {label}")
         for name, value in list(namespace.items()):
@@ -297,8 +297,7 @@ class Snapshot:
             if self._layer_contents and is_layer_or_optimizer(kind) and name not in self._names:
                 counts = counts or _holds_variables(namespace, name)
             if counts or name in names:
-                holder = self._seen.setdefault(("vars", id(thing)), namespace)
-                self._read(type(namespace).get, holder, name, f"{label}.{name}")
+                self._read(type(namespace).get, namespace, name, f"{label}.{name}")
         for name in public_slots(kind):
             if everything or name in names:
                 self._read(getattr, thing, name, f"{label}.{name}")

@@ -498,7 +498,31 @@ def test_threads(rates, back_end):
     with ThreadPoolExecutor(4) as pool:
         assert max(map(abs, pool.map(work, range(300)))) < 1e-8
     assert total.item() == 300 * np.mean(rates)
-    assert f.replays > 100, f.explain()
+
+    # Threads may keep disturbing each other's traces. Once there is a graph, they all replay it.
+    f = gt.function(f.__wrapped__)
+    list(map(work, range(3)))
+    before = f.replays
+    with ThreadPoolExecutor(4) as pool:
+        assert max(map(abs, pool.map(work, range(297)))) < 1e-8
+    assert (total.item(), f.replays - before) == (600 * np.mean(rates), 297)
+
+
+@pytest.mark.parametrize("run", [1, 2])
+def test_another_thread_assigns_during_a_trace(run):
+    total, runs = gt.Variable(0.0), []
+
+    def interrupt(x):
+        runs.append(x)
+        if len(runs) == run:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(total.assign_add, 100.0).result()
+        return x
+
+    op = new_op(interrupt)
+    f = gt.function(lambda x: op(total.assign_add(1.0) * x).item())
+    f(1.0)
+    assert total.item() == 101
 
 
 def test_transforms_see_through_a_compiled_function(back_end):
