@@ -1,6 +1,7 @@
 """Who is listening to ops: tapes, forward accumulators, `vmap` and graph traces."""
 
 import math
+import threading
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -27,6 +28,7 @@ class Listener:
     passive = False  # only takes notes, through a `record` method, so the fast paths may serve it
     bystander = False  # only measures, so a call must give what it would give unwatched
     hides_from: float = math.inf  # the listeners outside may know later tensors by other ids
+    thread = 0  # the one that opened it
     _stacks: "tuple[Stack, Stack] | None" = None  # while open: before and after it was opened
 
     def handle(
@@ -79,25 +81,32 @@ class Listener:
         """Become the innermost listener of this context."""
         before = current()
         kept = before.without_closed() if before.quick < 0 else before
-        self.active = True
-        OPEN.append(self)
+        self.thread = threading.get_ident()
         self._stacks = before, Stack((*kept.listeners, self), (*kept.own, self), before.in_rule)
-        STACK.set(self._stacks[1])
+        try:
+            self.active = True
+            OPEN.append(self)
+            STACK.set(self._stacks[1])
+        except BaseException:  # Ctrl-C, and no `with` block has begun that would close it
+            self.close()
+            raise
 
     def close(self) -> None:
         """Stop listening. Listeners may close in any order."""
         self.active = False
         if self._stacks is None:
             return
-        (before, opened), self._stacks = self._stacks, None
-        OPEN.remove(self)
+        before, opened = self._stacks
         # A task may have inherited these stacks, and their count of listeners is out of date now.
-        opened.quick, stack = -1, current()
-        if stack is opened:
-            STACK.set(before)
-        elif self in stack.own:
-            stack.quick = -1
-            STACK.set(stack.without_closed())
+        opened.quick, self._stacks = -1, None
+        try:
+            OPEN.remove(self)
+        finally:
+            if (stack := current()) is opened:
+                STACK.set(before)
+            elif self in stack.own:
+                stack.quick = -1
+                STACK.set(stack.without_closed())
 
 
 class Stack:

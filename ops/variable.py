@@ -1,6 +1,9 @@
 """`Variable`: a cell that holds one immutable tensor at a time."""
 
 import threading
+from collections.abc import Iterable
+from itertools import compress
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +15,7 @@ from gradtape.ops.op import Array
 from gradtape.ops.tensor import Tensor, is_trainable, next_id
 from gradtape.ops.values import array, is_python_integers, operand, unchanged
 
+_RLock = type(threading.RLock())
 _assigned = primitive("Assign", unchanged, kind="elementwise", arity=1, differentiable=False)
 
 
@@ -65,14 +69,22 @@ class Variable(Tensor):
 
     def assign(self, value: Array) -> "Variable":
         """Take a new value of the same shape and dtype. No gradient flows through this."""
-        value = self._matching(value, "assign")
-        snapshot = _assigned(placement.placer.beside(value, self) if placement.LEASES else value)
+        snapshot = self._as_snapshot(value)
         with self._lock:
-            for listener in reversed(current().listeners):
-                if listener.on_assign(self, snapshot):
-                    return self
-            self._snapshot = snapshot  # swapped, not overwritten: tapes may hold the old value
+            if self._may_take(snapshot):
+                self._snapshot = snapshot  # swapped, not overwritten: tapes may hold the old value
         return self
+
+    def _as_snapshot(self, value: Array) -> Tensor:
+        value = self._matching(value, "assign")
+        return _assigned(placement.placer.beside(value, self) if placement.LEASES else value)  # type: ignore[no-any-return]
+
+    def _may_take(self, snapshot: Tensor) -> bool:
+        """Tell the listeners of an assignment, which one of them may swallow."""
+        for listener in reversed(current().listeners):
+            if listener.on_assign(self, snapshot):
+                return False
+        return True
 
     def assign_add(self, step: Array) -> "Variable":
         """Add a number, or a value of the same shape and dtype."""
@@ -120,3 +132,21 @@ class Variable(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Variable, (self.numpy(), self.trainable, self.name)
+
+
+def assign_together(variables: Iterable[Variable], pairs: Iterable[tuple[Variable, Array]]) -> None:
+    """Assign all the pairs or none, while no other thread assigns to the variables.
+
+    If `pairs` is a generator, that also holds while it reads the old values.
+    """
+    locks = [each._lock for each in sorted(variables, key=attrgetter("serial"))]
+    held: list[bool] = []
+    # `map` runs no Python code, so not even Ctrl-C can stop it halfway.
+    release = map(_RLock.release, compress(locks, held))
+    try:
+        held.extend(map(_RLock.acquire, locks))
+        snapshots = {variable: variable._as_snapshot(value) for variable, value in pairs}
+        taken = {each: x for each, x in snapshots.items() if each._may_take(x)}
+        list(map(Variable._snapshot.__set__, taken, taken.values()))  # type: ignore[misc]
+    finally:
+        list(release)

@@ -4,13 +4,15 @@ Each entry's name is a keyword of `save`, followed by a path: `model.layers.0.ke
 `optimizer.step`, `optimizer.slots.model.layers.0.kernel.mean`.
 """
 
+import contextlib
 import copy
 import json
+import math
 import os
 import shutil
 import uuid
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,7 +22,7 @@ import numpy as np
 from gradtape import random
 from gradtape.nn.module import Module, find, is_module, matched
 from gradtape.ops import nest
-from gradtape.ops.variable import Variable
+from gradtape.ops.variable import Variable, assign_together
 from gradtape.optim.optimizers import Optimizer
 
 VERSION = 1
@@ -112,12 +114,25 @@ def _write(path: Path, entries: Entries) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _entry(archive: Any, name: str) -> Any:
+    """One array. NumPy would allocate whatever its header claims, before it reads a byte."""
+    formats = np.lib.format
+    with archive.open(f"{name}.npy") as member:
+        is_short = formats.read_magic(member) == (1, 0)
+        read_header = formats.read_array_header_1_0 if is_short else formats.read_array_header_2_0
+        shape, _, dtype = read_header(member)
+        if math.prod(shape) * max(dtype.itemsize, 1) > archive.getinfo(member.name).file_size:
+            raise ValueError(f"{name} claims the shape {shape}, but holds less")
+        member.seek(0)
+        return formats.read_array(member, allow_pickle=False)
+
+
 def _read(path: str | os.PathLike[str], skipped: set[str]) -> Entries:
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 names = [name for name in archive if name.partition(".")[0] not in skipped]
-                entries = {name: np.asarray(archive[name]) for name in names}
+                entries = {name: _entry(archive.zip, name) for name in names}
         except MemoryError:
             raise
         except Exception as error:  # damage shows as any of a dozen errors
@@ -155,12 +170,15 @@ def load(path: str | os.PathLike[str], /, **things: Any) -> None:
     # For each entry, an example of its shape and dtype, and the function that takes its value.
     wanted: Entries = {}
     setters: dict[str, Callable[[Any], Any]] = {}
+    new_values: dict[Variable, Any] = {}
     if "random" in entries:  # first, as the only setter that may yet refuse its value
         wanted["random"], setters["random"] = random.get_state(), random.set_state
     for name, variable in run.variables.items():
-        wanted[name], setters[name] = variable, variable.assign
+        wanted[name], setters[name] = variable, partial(new_values.__setitem__, variable)
     for name, optimizer in run.optimizers.items():
-        for entry, like, setter in _optimizer_entries(name, optimizer, run, entries, call):
+        for entry, like, setter in _optimizer_entries(
+            name, optimizer, run, entries, new_values, call
+        ):
             wanted[entry], setters[entry] = like, setter
     states = {
         each: _generator_state(name, each, entries, call) for name, each in run.generators.items()
@@ -168,14 +186,39 @@ def load(path: str | os.PathLike[str], /, **things: Any) -> None:
     values = matched(entries, wanted, call)
 
     entries.clear()  # so that each array is freed as soon as it is copied
-    for name, setter in setters.items():
-        setter(values.pop(name))
-    for generator, state in states.items():
-        generator.bit_generator.state = state
+    with _undone_on_failure(run):
+        for name, setter in setters.items():
+            setter(values.pop(name))
+        for generator, state in states.items():
+            generator.bit_generator.state = state
+        assign_together(new_values, ((x, new_values.pop(x)) for x in list(new_values)))
+
+
+@contextlib.contextmanager
+def _undone_on_failure(run: _Run) -> Iterator[None]:
+    """Put back what is not held in variables, unless the variables have been loaded."""
+    keys, ids = random.get_state(), [each.id for each in run.variables.values()]
+    rates = {each: each.learning_rate for each in run.optimizers.values()}
+    states = {each: each.bit_generator.state for each in run.generators.values()}
+    try:
+        yield
+    except BaseException:
+        if ids == [each.id for each in run.variables.values()]:
+            random.set_state(keys)
+            for optimizer, rate in rates.items():
+                optimizer.learning_rate = rate
+            for generator, state in states.items():
+                generator.bit_generator.state = state
+        raise
 
 
 def _optimizer_entries(
-    name: str, optimizer: Optimizer, run: _Run, entries: Entries, call: str
+    name: str,
+    optimizer: Optimizer,
+    run: _Run,
+    entries: Entries,
+    new_values: dict[Variable, Any],
+    call: str,
 ) -> list[tuple[str, Any, Callable[[Any], Any]]]:
     kind = type(optimizer).__name__
     if (saved := str(entries.pop(f"{name}.kind", "no optimiser"))) != kind:
@@ -185,7 +228,7 @@ def _optimizer_entries(
         optimizer.learning_rate = value.item()
 
     def set_slot(variable: Variable, slot: str, value: Any) -> None:
-        optimizer.slots_of(variable)[slot].assign(value)
+        new_values[optimizer.slots_of(variable)[slot]] = value
 
     found: list[tuple[str, Any, Callable[[Any], Any]]] = []
     if _has_plain_rate(optimizer):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 from gradtape.devices.placer import placer
 from gradtape.graph.hot import hot_tapes, may_be_hot
 from gradtape.ops import nest
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import current, using
 from gradtape.ops.placement import LEASES
 from gradtape.ops.shapes import moveaxis
@@ -51,8 +52,8 @@ class GradientTape:
         if self._inside:
             raise ValueError("This GradientTape is recording already. Nest a second tape instead.")
         self._check_not_used_up("Entering")
-        self._inside = self._was_entered = True
         self._tape.open()
+        self._inside = self._was_entered = True
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -277,6 +278,7 @@ class GradientTape:
                 raise ValueError(f"{call} cannot use {where}. {self.why_none(target, source)}")
         return targets, leaves
 
+    @unwinding
     def _spend(self, backward: Callable[..., Any], *arguments: Any) -> Any:
         """Run a backward pass. A tape that is not persistent stops before it, and ends after."""
         if LEASES:  # the first two arguments are the targets and the sources

@@ -9,6 +9,7 @@ from gradtape.gradients.registry import GradientRegistry, registry
 from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import Exit, Listener, Stack
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
@@ -205,6 +206,7 @@ class Tape(Listener):
         operations, _ = downstream(self.producers, {each for ids in source_ids for each in ids})
         return Plan(operations, target_ids, source_ids, self.registry)
 
+    @unwinding
     def compute_gradient(
         self,
         targets: Sequence[Tensor],

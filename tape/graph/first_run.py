@@ -13,6 +13,7 @@ from gradtape.graph.trace import DISTURBED, Trace
 from gradtape.graph.witness import Witness
 from gradtape.ops import nest, random
 from gradtape.ops.dispatch import hand_to
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import Listener, Stack, current, using
 from gradtape.ops.number import Number
 from gradtape.ops.op import Array, Attrs, Op
@@ -70,12 +71,14 @@ class Transaction(Listener):
         self._after[variable] = snapshot
 
 
+@unwinding
 def run_in_place(f: Callable[..., Any], call: Call) -> Any:
     """The call's result as tensors, with every op shown to whoever is listening."""
     with call.tensors() as (args, kwargs, _), Transaction():
         return f(*args, **kwargs)
 
 
+@unwinding
 def run_eagerly(f: Callable[..., Any], call: Call) -> Any:
     """The call's result, with no graph."""
     with call.tensors() as (args, kwargs, _), Transaction() as transaction:
@@ -92,6 +95,7 @@ class Traced(NamedTuple):
     pinned: Sequence[int] = ()  # the positions of numbers that the function needs as they are
 
 
+@unwinding
 def trace_step(f: Callable[..., Any], call: Call) -> Traced:
     """Make the call, and if possible a step that can replay it.
 

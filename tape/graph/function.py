@@ -14,6 +14,7 @@ from gradtape.graph.signature import Call, Signature
 from gradtape.graph.stages import UNCLAIMED
 from gradtape.graph.step import Step
 from gradtape.ops import placement
+from gradtape.ops.float_errors import errors_are_wanted
 from gradtape.ops.listeners import current
 from gradtape.ops.operation import ForwardOperation
 
@@ -88,8 +89,8 @@ class Function:
             self._note_once("Ran in place under a tape or transform. Put gt.function outermost.")
             return run_in_place(self._f, call)  # a tape, vmap or outer trace must see each op
         on_device = placement.LEASES and placement.placer.involves(call.leaves)
-        if on_device or registry.overridden() or OBSERVERS.get():
-            self._note_once("Ran eagerly for a device, an override of a rule or a profile.")
+        if on_device or registry.overridden() or OBSERVERS.get() or errors_are_wanted():
+            self._note_once("Ran eagerly for a device, an override, a profile or np.errstate.")
             return run_eagerly(self._f, call)
         versions = self._versions.get(call.key) or self._new_signature(call)
         reason = "the first call with these arguments"

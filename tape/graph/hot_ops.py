@@ -19,6 +19,7 @@ from gradtape.graph.native.instructions import is_native
 from gradtape.graph.native.runner import Runner
 from gradtape.ops.dispatch import HOT_KERNELS
 from gradtape.ops.fast_paths import COSTLY_UFUNCS
+from gradtape.ops.float_errors import errors_are_wanted
 from gradtape.ops.op import OPS, Attrs, Op
 from gradtape.ops.tensor import PYTHON_NUMBERS
 from gradtape.settings import settings
@@ -62,7 +63,7 @@ class HotOps:
         try:
             known = self._forms.get(form, -1)
             if type(known) is Runner and settings.hot_tapes and settings.native:
-                if "raise" in np.geterr().values():  # only NumPy's kernels heed np.errstate
+                if errors_are_wanted():  # only NumPy's kernels heed np.errstate
                     return None
                 results = known(values)
                 return results[0] if len(results) == 1 else tuple(results)

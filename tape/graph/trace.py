@@ -11,6 +11,7 @@ from gradtape.gradients.registry import OPAQUE_RULE
 from gradtape.graph.graph import Graph, Node, Value, compact
 from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import apply, hand_to
+from gradtape.ops.float_errors import errors_are_wanted
 from gradtape.ops.listeners import Exit, Listener, Stack, current
 from gradtape.ops.number import ARITHMETIC, ITEM, Number, plain
 from gradtape.ops.op import OPS, Array, Attrs, Op
@@ -73,7 +74,7 @@ class Trace(Listener):
         try:
             if op.foreign:
                 self.witness.add_rule_of(op.name)
-            if "raise" in np.geterr().values():
+            if errors_are_wanted():
                 self.doubt = "np.errstate asks for floating-point errors, which no replay raises"
             if attrs and Number in map(type, nest.flatten(attrs)):
                 attrs = nest.map_leaves(plain, attrs)

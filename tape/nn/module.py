@@ -13,7 +13,7 @@ import numpy as np
 from gradtape.ops import nest
 from gradtape.ops.op import Array
 from gradtape.ops.values import as_tensor, cast, operand
-from gradtape.ops.variable import Variable
+from gradtape.ops.variable import Variable, assign_together
 
 
 class Module:
@@ -83,8 +83,8 @@ class Module:
     def load_state(self, state: Mapping[str, Array]) -> None:
         """Assign every variable from a mapping of names to arrays, or raise and assign none."""
         variables = self.named_variables
-        for name, value in matched(dict(state), variables, "load_state").items():
-            variables[name].assign(value)
+        values = matched(dict(state), variables, "load_state")
+        assign_together(variables.values(), [(variables[name], values[name]) for name in values])
 
     def with_parameters(self, values: Mapping[str, Array] | Sequence[Array]) -> Self:
         """A copy that computes with these values, so that gradients flow to them.

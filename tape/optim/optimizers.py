@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.tensor import is_trainable
 from gradtape.ops.updates import adam_update, momentum_update, rmsprop_update
 from gradtape.ops.values import as_tensor, cast, operand, zeros
-from gradtape.ops.variable import Variable
+from gradtape.ops.variable import Variable, assign_together
 from gradtape.optim.schedules import LearningRate, rate_at
 
 _SMALL_MODEL = 2**18  # elements
@@ -63,9 +63,8 @@ class Optimizer:
     def slots_of(self, variable: Variable) -> dict[str, Variable]:
         """A variable's slots by name, which are made on first use."""
         if variable not in self.slots and (first := self.first_slots(variable)):
-            self.slots[variable] = {
-                name: Variable(value, trainable=False, name=name) for name, value in first.items()
-            }
+            made = {name: Variable(x, trainable=False, name=name) for name, x in first.items()}
+            self.slots.setdefault(variable, made)  # another thread may have been quicker
         return self.slots.get(variable, {})
 
     def apply_gradients(self, grads_and_variables: Iterable[tuple[Array, Variable]]) -> None:
@@ -76,8 +75,7 @@ class Optimizer:
     def _updater(self, variables: tuple[Variable, ...]) -> Callable[..., None]:
         """`_apply` for these variables. In a hot loop it is compiled, if they are small.
 
-        Small variables spend their time on calls. Large ones are better updated one at a time,
-        since a graph would hold all their new values beside the old.
+        Small variables spend their time on calls. For large ones, hot ops are as quick.
         """
         apply = functools.partial(self._apply, variables)
         if not hot_tapes.in_hot_loop:
@@ -94,6 +92,13 @@ class Optimizer:
         return {**vars(self), "_compiled": {}}
 
     def _apply(self, variables: tuple[Variable, ...], rate: Array, *gradients: Array) -> None:
+        slots = [slot for variable in variables for slot in self.slots_of(variable).values()]
+        new_values = self._new_values(variables, rate, gradients)
+        assign_together([*variables, *slots, self.step], new_values)
+
+    def _new_values(
+        self, variables: tuple[Variable, ...], rate: Array, gradients: Sequence[Array]
+    ) -> Iterator[tuple[Variable, Array]]:
         rates = {
             dtype: cast(rate, dtype) for dtype in dict.fromkeys(map(_working_dtype, variables))
         }
@@ -101,10 +106,9 @@ class Optimizer:
             dtype, slots = _working_dtype(variable), self.slots_of(variable).values()
             value, grad = _as_dtype(variable, dtype), _as_dtype(grad, dtype)
             value, *states = self.update(variable, value, grad, rates[dtype], *slots)
-            variable.assign(_as_dtype(value, variable.dtype))
-            for slot, state in zip(slots, states, strict=True):
-                slot.assign(state)
-        self.step.assign(self.step + 1)
+            yield variable, _as_dtype(value, variable.dtype)
+            yield from zip(slots, states, strict=True)
+        yield self.step, self.step + 1
 
     def _setting(self, name: str, value: float, below: float = math.inf) -> float:
         if not 0 <= value < below:

@@ -8,6 +8,7 @@ from typing import Any
 from gradtape.gradients.registry import OPAQUE_RULE, registry
 from gradtape.ops import nest
 from gradtape.ops.dispatch import apply
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import Exit, Stack, current, using
 from gradtape.ops.op import Array, Op
 from gradtape.ops.operation import ForwardOperation
@@ -41,6 +42,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     bind = by_position(f)
 
+    @unwinding
     @functools.wraps(f, updated=())
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
         call = _Call(f)
@@ -229,6 +231,7 @@ def grad_pass_through(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     bind, name = by_position(f), name_of(f)
 
+    @unwinding
     @functools.wraps(f, updated=())
     def passing_through(*args: Any, **kwargs: Any) -> Any:
         quiet = current().undifferentiated()

@@ -16,6 +16,7 @@ from gradtape.gradients.registry import registry
 from gradtape.ops import nest
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.operation import ForwardOperation
@@ -57,6 +58,7 @@ class ForwardAccumulator(Listener):
         self._first_id = NO_ID  # of the tensors that were made since it was first entered
         self._needs_curvature = False  # for a second derivative, which only a tape can supply
 
+    @unwinding
     def __enter__(self) -> Self:
         if self.active:
             raise ValueError(
@@ -155,6 +157,7 @@ class ForwardAccumulator(Listener):
             tangent = self._on_arrays.copy().run(fitted, tangent, value)
         self._keep(output, tangent)
 
+    @unwinding
     def _push(
         self,
         op: Op,
@@ -229,6 +232,7 @@ def _wrapped(tangent: Array) -> Array:
     return tangent if tangent is None or type(tangent) is Tensor else wrap(tangent)
 
 
+@unwinding
 def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> Any:
     """`f(*primals)` and its derivative in the direction of `tangents`, in one forward pass.
 

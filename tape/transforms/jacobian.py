@@ -6,6 +6,7 @@ from typing import Any
 
 from gradtape.gradient_tape import GradientTape
 from gradtape.ops import nest
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.tensor import Tensor
 from gradtape.transforms.arguments import (
     Argnums,
@@ -28,6 +29,7 @@ def jacobian(
     `(value, aux)` and the result is `(jacobian, aux)`.
     """
 
+    @unwinding
     @functools.wraps(f, updated=())
     def jacobian_of(*args: Any, **kwargs: Any) -> Any:
         of_chosen, primals = choose(f, args, kwargs, argnums, "jacobian")
@@ -64,6 +66,7 @@ def hessian(
 ) -> Callable[..., Any]:
     """A function that gives the second derivatives of `f`: the Jacobian of its Jacobian."""
 
+    @unwinding
     @functools.wraps(f, updated=())
     def hessian_of(*args: Any, **kwargs: Any) -> Any:
         of_chosen, primals = choose(f, args, kwargs, argnums, "hessian")

@@ -10,6 +10,7 @@ from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import conj
 from gradtape.ops import nest
 from gradtape.ops.elementwise import select
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import current, using
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
@@ -38,6 +39,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     bind, name = by_position(f), name_of(f)
 
+    @unwinding
     @functools.wraps(f, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         stack = current()

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradtape.gradient_tape import GradientTape
 from gradtape.ops import nest
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.tensor import Tensor, is_trainable
 from gradtape.ops.values import as_tensor
 from gradtape.transforms.arguments import (
@@ -30,6 +31,7 @@ def value_and_grad(
     `(value, aux)` and the result is `((value, aux), gradient)`.
     """
 
+    @unwinding
     @functools.wraps(f, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
         of_chosen, primals = choose(f, args, kwargs, argnums, "grad")
@@ -72,6 +74,7 @@ def _real_scalar(value: Any) -> Tensor:
     return tensor
 
 
+@unwinding
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)`, and a function from a weight for each result to a gradient for each primal.
 
@@ -97,6 +100,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     return (plain_value, pullback, aux) if has_aux else (plain_value, pullback)
 
 
+@unwinding
 def hvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """The Hessian of a real scalar function times a direction, without forming the Hessian.
 

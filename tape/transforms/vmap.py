@@ -10,6 +10,7 @@ import numpy as np
 from gradtape.ops import buffers, nest
 from gradtape.ops.batching import along_axis, whole_batch
 from gradtape.ops.dispatch import apply, hand_to
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.reductions import as_axes
@@ -173,6 +174,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     0. `out_axes` says likewise where the batch axis goes in each result.
     """
 
+    @unwinding
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves = nest.flatten((args, kwargs), is_number_list)

@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -202,3 +203,13 @@ def test_a_version_1_file_still_loads():
     draw = gt.random.random()
     gt.random.seed(7)
     assert draw == gt.random.random()
+
+
+def test_an_entry_that_claims_a_huge_array_is_damage(tmp_path):
+    v, path = gt.Variable(0.0), tmp_path / "run.npz"
+    gt.save(path, v=v)
+    header = {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**6)}
+    with zipfile.ZipFile(path, "a") as archive, archive.open("w.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(ValueError, match=r"damaged.*w claims the shape"):
+        gt.load(path, v=v, w=v)
