@@ -1,7 +1,7 @@
 """`Variable`: a cell that holds one immutable tensor at a time."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import compress
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -139,14 +139,31 @@ def assign_together(variables: Iterable[Variable], pairs: Iterable[tuple[Variabl
 
     If `pairs` is a generator, that also holds while it reads the old values.
     """
-    locks = [each._lock for each in sorted(variables, key=attrgetter("serial"))]
+
+    def assign_all() -> None:
+        snapshots = {variable: variable._as_snapshot(value) for variable, value in pairs}
+        taken = {each: x for each, x in snapshots.items() if each._may_take(x)}
+        swap_in(taken, taken.values())
+
+    holding(locks_of(variables), assign_all)
+
+
+def swap_in(variables: Iterable[Variable], snapshots: Iterable[Tensor]) -> None:
+    """Give variables new values, in one call that runs no Python code for Ctrl-C to stop."""
+    list(map(Variable._snapshot.__set__, variables, snapshots))  # type: ignore[misc]
+
+
+def locks_of(variables: Iterable[Variable]) -> list[Any]:
+    """The locks of some variables, in the one order in which all threads take them."""
+    return [each._lock for each in sorted(variables, key=attrgetter("serial"))]
+
+
+def holding(locks: list[Any], work: Callable[..., Any], *arguments: Any) -> Any:
+    """Do some work while holding locks. Ctrl-C cannot come between taking one and noting it."""
     held: list[bool] = []
-    # `map` runs no Python code, so not even Ctrl-C can stop it halfway.
     release = map(_RLock.release, compress(locks, held))
     try:
         held.extend(map(_RLock.acquire, locks))
-        snapshots = {variable: variable._as_snapshot(value) for variable, value in pairs}
-        taken = {each: x for each, x in snapshots.items() if each._may_take(x)}
-        list(map(Variable._snapshot.__set__, taken, taken.values()))  # type: ignore[misc]
+        return work(*arguments)
     finally:
         list(release)

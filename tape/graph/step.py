@@ -15,7 +15,7 @@ from gradtape.ops import nest
 from gradtape.ops.listeners import OPEN, current
 from gradtape.ops.number import Number
 from gradtape.ops.tensor import Tensor, wrap
-from gradtape.ops.variable import Variable
+from gradtape.ops.variable import Variable, holding, locks_of, swap_in
 
 _trainable = attrgetter("trainable")
 
@@ -41,7 +41,7 @@ class Step:
             self._pack = itemgetter(0)
         self._reads, self._writes = trace.reads, list(trace.writes)
         self._trainable = list(map(_trainable, self._reads))
-        self._locks = [each._lock for each in sorted(self._writes, key=lambda each: each.serial)]
+        self._locks = locks_of(self._writes)
         self._outside = [
             i for i, at in enumerate(call.positions) if isinstance(call.leaves[at], np.ndarray)
         ]
@@ -57,25 +57,10 @@ class Step:
         if list(map(_trainable, self._reads)) != self._trainable:
             self.program.failure = "a variable's `trainable` changed"
             return NotImplemented
-        held = []
-        try:
-            for lock in self._locks:  # so that steps in several threads lose no update
-                held.append(lock)
-                lock.acquire()
-            inputs = call.values + [variable._snapshot._value for variable in self._reads]
-            outputs = self.program.run(
-                inputs if self._all_used else [inputs[i] for i in self.program.used]
-            )
-            if outputs is None:
-                return NotImplemented
-            for i in self._outside:  # the caller may write to its own arrays later
-                outputs = [x.copy() if np.may_share_memory(x, inputs[i]) else x for x in outputs]
-            if self._writes:
-                _assign_all(self._writes, list(map(wrap, outputs[len(self._slots) :])))
-        finally:
-            for lock in held:
-                if lock._is_owned():  # type: ignore[attr-defined]
-                    lock.release()
+        # Under the locks, steps in several threads lose no update.
+        outputs = holding(self._locks, self._run, call) if self._locks else self._run(call)
+        if outputs is None:
+            return NotImplemented
 
         leaves = self._leaves.copy()
         for slot, make, output in zip(self._slots, self._makers, outputs, strict=False):
@@ -83,6 +68,19 @@ class Step:
         if OPEN:
             self._tell_other_threads(call, leaves)
         return self._pack(leaves)
+
+    def _run(self, call: Call) -> list[Any] | None:
+        inputs = call.values + [variable._snapshot._value for variable in self._reads]
+        outputs = self.program.run(
+            inputs if self._all_used else [inputs[i] for i in self.program.used]
+        )
+        if outputs is None:
+            return None
+        for i in self._outside:  # the caller may write to its own arrays later
+            outputs = [x.copy() if np.may_share_memory(x, inputs[i]) else x for x in outputs]
+        if self._writes:
+            _assign_all(self._writes, list(map(wrap, outputs[len(self._slots) :])))
+        return outputs
 
     def _tell_other_threads(self, call: Call, leaves: list[Any]) -> None:
         if outputs := [x for x in leaves if type(x) is Tensor]:
@@ -93,8 +91,7 @@ def _assign_all(variables: list[Variable], snapshots: list[Tensor]) -> None:
     for listener in current().listeners:
         for variable, snapshot in zip(variables, snapshots, strict=True):
             listener.on_assign(variable, snapshot)
-    # One call that runs no Python code, so that not even Ctrl-C can leave half of them assigned.
-    list(map(Variable._snapshot.__set__, variables, snapshots))  # type: ignore[misc]
+    swap_in(variables, snapshots)
 
 
 def _is_computed(leaf: Any) -> bool:

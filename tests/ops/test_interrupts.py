@@ -15,12 +15,12 @@ from gradtape.ops.listeners import OPEN, current
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
-def interrupted(work, calls, only=None):
+def interrupted(work, calls, only=None, event="call"):
     """Run some work, and stop it as one of its calls begins. Tell whether it got that far."""
     count = itertools.count()
 
-    def hook(frame, event, _):
-        if event == "call" and only in (None, frame.f_code.co_name) and next(count) == calls:
+    def hook(frame, seen, _):
+        if seen == event and only in (None, frame.f_code.co_name) and next(count) == calls:
             raise KeyboardInterrupt
 
     previous = sys.getprofile()
@@ -82,3 +82,15 @@ def test_an_interrupted_load_is_all_or_nothing(tmp_path):
         lambda: gt.load(tmp_path / "run", a=a, b=b, optimizer=optimizer), 1, "_as_snapshot"
     )
     assert a == b == optimizer.learning_rate == 2
+
+
+def test_an_interrupted_replay_holds_no_lock():
+    a, b = gt.Variable(0.0), gt.Variable(0.0)
+    step = gt.function(lambda: [a.assign_add(1), b.assign_add(1)][:0])
+    step()
+    for calls in itertools.count():
+        if not interrupted(step, calls, event="c_return"):
+            break
+        assert a == b
+        assert not (a._lock._is_owned() or b._lock._is_owned())
+    assert step.replays

@@ -14,6 +14,7 @@ from support import assert_close
 
 import gradtape as gt
 from gradtape import nn
+from gradtape.graph.hot import hot_tapes
 
 
 def new_run(seed, width=4):
@@ -68,7 +69,10 @@ def assert_refused(path, message, **changes):
 
 @pytest.mark.parametrize("before_saving", [0, 3])
 @pytest.mark.parametrize("before_loading", [0, 2])
-def test_a_resumed_run_follows_the_uninterrupted_one(tmp_path, before_saving, before_loading):
+def test_a_resumed_run_follows_the_uninterrupted_one(
+    tmp_path, monkeypatch, before_saving, before_loading
+):
+    monkeypatch.setattr(gt.config, "hot_tapes", False)  # machine code rounds differently
     run, path = new_run(0), str(tmp_path / "new folder" / "étape")
     train(before_saving, **run)
     gt.save(path, **run)
@@ -77,6 +81,23 @@ def test_a_resumed_run_follows_the_uninterrupted_one(tmp_path, before_saving, be
     train(before_loading, **resumed)
     gt.load(path, **dict(reversed(resumed.items())))
     assert_close(train(4, **resumed), expected, 0)
+
+
+def test_a_hot_run_that_is_resumed_cold_differs_only_by_rounding(tmp_path):
+    def run_from(seed):
+        run = new_run(seed)
+        # Batch normalisation cancels this bias, so its gradient is noise, which Adam would follow.
+        run["model"][0].bias.trainable = False
+        return run
+
+    run, resumed = run_from(0), run_from(1)
+    train(10, **run)
+    gt.save(tmp_path / "run.npz", **run)
+    expected = train(4, **run)
+    assert hot_tapes._compiled
+    hot_tapes.clear()
+    gt.load(tmp_path / "run.npz", **resumed)
+    assert_close(train(4, **resumed), expected, 1e-5)
 
 
 def test_nests_two_optimisers_and_a_rate_in_a_variable(tmp_path):
