@@ -74,7 +74,7 @@ def save(path: str | os.PathLike[str], /, **things: Any) -> None:
     The state of `gt.random` goes in too. If writing fails or is killed, the old file stays whole.
     """
     run = _Run(things, "gt.save")
-    entries: Entries = {_VERSION_ENTRY: VERSION, **run.variables}
+    entries: Entries = dict(run.variables)
     if "random" not in run.skipped:
         entries["random"] = random.get_state()
     for name, generator in run.generators.items():
@@ -91,6 +91,8 @@ def save(path: str | os.PathLike[str], /, **things: Any) -> None:
                     f"{variable.name!r}, shape {variable.shape}). Pass it or its module too."
                 )
             entries |= {f"{name}.slots.{names[variable]}.{key}": slots[key] for key in slots}
+    # Last, since damage to a ZIP file's directory can hide its later entries without any error.
+    entries[_VERSION_ENTRY] = VERSION
     _write(Path(path).resolve(), entries)
 
 
@@ -142,8 +144,8 @@ def _read(path: str | os.PathLike[str], skipped: set[str]) -> Entries:
             ) from error
     if _VERSION_ENTRY not in entries:
         raise ValueError(
-            f"gt.load got {path}, which gt.save did not write. For a plain file of arrays, use "
-            "model.load_state(np.load(path))."
+            f"gt.load got {path}, which gt.save did not write, or which is damaged. For a plain "
+            "file of arrays, use model.load_state(np.load(path))."
         )
     if (version := entries.pop(_VERSION_ENTRY).tolist()) != VERSION:
         raise ValueError(
@@ -232,6 +234,9 @@ def _optimizer_entries(
 
     found: list[tuple[str, Any, Callable[[Any], Any]]] = []
     if _has_plain_rate(optimizer):
+        rate = np.asarray(entries.get(f"{name}.learning_rate", 0))
+        if rate.dtype.kind in "if" and not np.all(rate >= 0):
+            raise ValueError(f"{call} found the learning rate {rate}. Try an earlier checkpoint.")
         found.append((f"{name}.learning_rate", np.float64(0), set_rate))
     for path, variable in run.variables.items():
         first = optimizer.first_slots(variable)
@@ -249,7 +254,7 @@ def _generator_state(name: str, generator: np.random.Generator, entries: Entries
     trial = copy.deepcopy(generator.bit_generator)
     try:
         trial.state = json.loads(str(entries.pop(name)))
-    except (KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{call} found no state of a {type(trial).__name__} generator as {name}. Pass the same "
             "kind of generator as was saved."

@@ -153,6 +153,18 @@ class _Run:
             leaves_now, form_now = _unpacked((args, kwargs))
         self._written = [variable._value for variable in trace.writes]
         self.doubt: str | None = witness.doubt or trace.doubt or _objection_to_result(self.result)
+        # A tape takes an argument and a closed-over tensor for two, even if they are one.
+        outside = trace.constant_ids()
+        self.rivals = {
+            at: outside | witness.watched if x.id in witness.watched else witness.watched
+            for at, x in zip(call.positions, inputs, strict=True)
+            if type(call.leaves[at]) is Tensor and witness.watched
+        }
+        if call.is_among(self.rivals):
+            raise ValueError(
+                "gt.function got a tensor that the function also closes over, and that a tape in "
+                "it watches. Use the argument throughout, or pass gt.stop_gradient(t)."
+            )
         if not (same_objects(leaves, leaves_now) and form == form_now):
             self.doubt = "it changes a container that it is passed"
 
@@ -164,7 +176,7 @@ class _Run:
             return Traced(self.for_caller(), doubt=self.doubt)
         examples = [*self.call.values, *[variable._value for variable in self.trace.reads]]
         with using(Stack((), current().own)):
-            step = Step(self.trace, self.witness, self.call, self.result, examples)
+            step = Step(self.trace, self.witness, self.call, self.result, examples, self.rivals)
         return Traced(self.for_caller(), step)
 
     def numbers_in_guards(self) -> list[int]:

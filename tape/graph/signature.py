@@ -107,6 +107,10 @@ class Call(NamedTuple):
                 if not same_objects(before, _contents(twin)):
                     _write_back(original, twin, originals)
 
+    def is_among(self, ids: dict[int, set[int]]) -> bool:
+        """Whether the tensor at some position has one of the ids that are listed for it."""
+        return any([getattr(self.leaves[at], "id", None) in each for at, each in ids.items()])
+
     def gives_arrays(self, reads_variables: bool) -> bool:
         """Whether the function, not compiled, would have computed with plain arrays alone."""
         if reads_variables or Tensor in map(type, self.leaves):

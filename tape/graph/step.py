@@ -24,9 +24,16 @@ class Step:
     """Replays a graph: gathers its inputs, hands back its results, and updates the variables."""
 
     def __init__(
-        self, trace: Trace, witness: Witness, call: Call, result: Any, examples: list[Any]
+        self,
+        trace: Trace,
+        witness: Witness,
+        call: Call,
+        result: Any,
+        examples: list[Any],
+        rivals: dict[int, set[int]],
     ) -> None:
         self.witness = witness
+        self._rivals = rivals  # by position, the tensors that the graph cannot take there
         leaves = nest.flatten(result)
         self._slots = [i for i, x in enumerate(leaves) if _is_computed(x)]
         self._makers = [
@@ -56,6 +63,9 @@ class Step:
         """The call's result, or NotImplemented if the graph does not hold for it."""
         if list(map(_trainable, self._reads)) != self._trainable:
             self.program.failure = "a variable's `trainable` changed"
+            return NotImplemented
+        if self._rivals and call.is_among(self._rivals):
+            self.program.failure = "an argument is a tensor that it closes over"
             return NotImplemented
         # Under the locks, steps in several threads lose no update.
         outputs = holding(self._locks, self._run, call) if self._locks else self._run(call)

@@ -49,6 +49,12 @@ class Trace(Listener):
         self.graph.inputs.append(value)
         self._varying.add(value)
 
+    def constant_ids(self) -> set[int]:
+        """The ids of the tensors that came from outside, and are no inputs."""
+        return {
+            key for key, x in self._values.items() if type(key) is int and x.constant is not None
+        }
+
     def varies(self, x: Array) -> bool:
         """Whether this depends on an input, a variable or a random draw."""
         return isinstance(x, Tensor) and self._values.get(x.id) in self._varying

@@ -20,6 +20,7 @@ from gradtape.gradients.registry import registry
 from gradtape.graph.inspection import is_trusted, mentions, objection_to, reaches_outside
 from gradtape.graph.snapshot import Snapshot
 from gradtape.ops import random
+from gradtape.tape import Tape
 
 _IMPORT_MACHINERY = ("importlib", "importlib._bootstrap")
 # Trusted functions whose work is no op, so that a replay would leave it out.
@@ -33,6 +34,7 @@ class Witness:
         self._snapshot = Snapshot()
         self.changed = self._snapshot.changed
         self.doubt: str | None = None  # why no graph can stand for the call
+        self.watched: set[int] = set()  # the ids of the tensors that a tape was told to watch
         self._examined: set[tuple[types.CodeType, int, int]] = set()
         self._made_here: set[types.CodeType] = set()  # the code of functions defined in the call
         self._importing: types.FrameType | None = None
@@ -98,6 +100,8 @@ class Witness:
         if code is dataclasses.fields.__code__:  # as nests do
             instance = frame.f_locals[code.co_varnames[0]]
             self._snapshot.add_names(getattr(instance, "__dataclass_fields__", ()))
+        elif code is Tape.watch.__code__:
+            self.watched.add(frame.f_locals["tensor"].id)
         elif id(code) in _UNREPEATABLE:
             self._object(f"it calls gt.random.{code.co_name}, which a graph cannot repeat")
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from gradtape.ops import nest
 from gradtape.ops.op import Array
+from gradtape.ops.tensor import NotNumbers
 from gradtape.ops.values import as_tensor, cast, operand
 from gradtape.ops.variable import Variable, assign_together
 
@@ -187,7 +188,11 @@ def matched(given: Mapping[str, Any], wanted: Mapping[str, Any], call: str) -> d
     for name, like in wanted.items():
         if name not in given:
             continue
-        value = operand(given[name])
+        try:
+            value = operand(given[name])
+        except NotNumbers:
+            problems.append(f"{name} holds no numbers")
+            continue
         if value.shape != like.shape:
             problems.append(f"{name} has shape {value.shape}, not {like.shape}")
         elif not np.can_cast(value.dtype, like.dtype, "same_kind"):

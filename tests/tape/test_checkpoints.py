@@ -234,3 +234,26 @@ def test_an_entry_that_claims_a_huge_array_is_damage(tmp_path):
         np.lib.format.write_array_header_1_0(member, header)
     with pytest.raises(ValueError, match=r"damaged.*w claims the shape"):
         gt.load(path, v=v, w=v)
+
+
+def test_a_damaged_directory_cannot_pass_for_an_optimiser_without_slots(path):
+    data = bytearray(path.read_bytes())
+    first_slot = data.index(b"optimizer.slots", data.index(b"PK\x01\x02"))
+    record_before = data.rindex(b"PK\x01\x02", 0, first_slot - 46)
+    data[record_before + 33] = 255  # the length of its comment, which now covers all that follows
+    path.write_bytes(data)
+    assert_refused(path, "damaged")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("epoch", "three", "epoch holds no numbers"),
+        ("optimizer.learning_rate", np.nan, "learning rate nan"),
+        ("rng", "[" * 10**4, "no state of a PCG64"),
+    ],
+    ids=["text", "rate", "generator"],
+)
+def test_a_senseless_entry_is_refused(path, name, value, message):
+    np.savez(path, **{**np.load(path), name: value})
+    assert_refused(path, message)

@@ -154,3 +154,21 @@ for seed in range(100, 104):
     kernels.test_products(seed), kernels.test_convolutions(seed), kernels.test_rows_by_index(seed)
     programs.check_rough_program(programs.RoughProgram(seed, programs.SMALL))
 """)
+
+
+@pytest.mark.parametrize("traced_before", [False, True])
+def test_a_watched_argument_that_is_also_closed_over_raises(traced_before):
+    outside = gt.constant(3.0)
+
+    @gt.function
+    def slope(x):
+        with gt.GradientTape() as tape:
+            tape.watch(x)
+            y = x * outside
+        return tape.gradient(y, x)
+
+    if traced_before:
+        assert slope(gt.constant(1.0)) == slope(gt.constant(2.0)) == 3
+        assert slope.replays == 1
+    with pytest.raises(ValueError, match="also closes over"):
+        slope(outside)
