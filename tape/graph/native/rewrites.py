@@ -235,6 +235,13 @@ def _block(template: Any, shape: Shape) -> Any:
     return [range(each, each + 1) if type(each) is int else each for each in ranges]
 
 
+def _roll(x: Array, shift: Shape, axis: Shape) -> Array:
+    for steps, along in zip(shift, axis, strict=True):
+        if cut := -steps % (x.shape[along] or 1):
+            x = np.concatenate(np.split(x, [cut], along)[::-1], along)
+    return x
+
+
 def _power(x: Array, y: Any) -> Array:
     # Newer NumPy takes a square root here, which differs from pow at -0.0 and -inf.
     if type(y) is float and y == 0.5 and np.signbit(np.power([-0.0, -0.0], y)[0]):
@@ -336,6 +343,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "MatMul": _matmul,
     "Norm": _norm,
     "Power": _power,
+    "Roll": _roll,
     "Scatter": _scatter,
     "Softmax": _softmax,
     "SoftmaxGradient": _softmax_gradient,

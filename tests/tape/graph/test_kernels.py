@@ -194,3 +194,10 @@ def test_compiled_lengths_survive_squares_that_are_out_of_range(dtype):
     x = units[:, None] * np.array([3, -4], dtype)
     lengths = replayed(lambda x: np.linalg.norm(x, axis=1), x, traced_on=[np.ones_like(x)])
     np.testing.assert_allclose(lengths, 5 * units, rtol=2 * limits.eps)
+
+
+@pytest.mark.parametrize(
+    ("shift", "axis"), [(1, 0), (-7, 1), ((2, 1, 1), (1, 0, 1)), (5, 1), (4, None)]
+)
+def test_rolls(shift, axis):
+    check_exactly(lambda x: 2 * np.roll(x, shift, axis), np.random.default_rng(0), ((3, 5), "f8"))
