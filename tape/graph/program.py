@@ -27,7 +27,7 @@ class Program:
         self._count, self._expected = len(graph.outputs), list(graph.guards.values())
         self._draws = any(node.op.stateful for node in graph.nodes)
         self.failure = ""  # why the last run that gave None did so
-        self.is_native = settings.native and _has_llvmlite()
+        self.is_native = settings.native and _has_llvmlite() and not _holds_objects(graph)
         self._replay: Callable[[Sequence[Any]], list[Any]]
         if self.is_native:
             from gradtape.graph.native.runner import Runner
@@ -61,6 +61,14 @@ class Program:
         if state is not None:
             random.set_state(state)
         return None
+
+
+def _holds_objects(graph: Graph) -> bool:
+    """Whether a value, such as an integer of over 64 bits, is a pointer that no arena may hold."""
+    values = [x for node in graph.nodes for x in (*node.inputs, *node.outputs)]
+    return any(
+        x.dtype.hasobject or (type(x.constant) is int and abs(x.constant) >= 2**63) for x in values
+    )
 
 
 def _has_llvmlite() -> bool:

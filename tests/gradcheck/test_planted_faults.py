@@ -60,7 +60,13 @@ def users_of_rules():
             tape, outputs, inputs = recorded(f, xs)
             for name in {op.op_name for op in tape.plan(outputs, inputs).operations}:
                 users.setdefault(name, []).append((f, xs))
-    return indirect | direct
+    on_devices = [(round_trip, [np.array([0.5, -1.5])])]
+    return {"EnterDevice": on_devices, "LeaveDevice": on_devices} | indirect | direct
+
+
+def round_trip(x):
+    parallel = gt.distribute.ParallelDevice(["cpu:0", "cpu:0"])
+    return list(parallel.unpack(np.sin(parallel.pack([x, x * x]))))
 
 
 def changed_by(name, fault):
@@ -87,6 +93,7 @@ def with_argument(f, xs, i, x):
 
 def built_in_rules():
     dir(gt.special)  # loads the rules of SciPy's functions
+    dir(gt.distribute)  # and those of devices
     rules = gt.registry.table()
     return sorted(name for name, rule in rules.items() if rule.backward and not rule.foreign)
 
