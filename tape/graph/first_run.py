@@ -40,6 +40,7 @@ class Transaction(Listener):
 
     def __exit__(self, failure: object, *details: object) -> None:
         self._block.__exit__()
+        del self._block  # it refers back to this, and would keep the old values alive
         if failure:
             self.undo(partly=True)
 

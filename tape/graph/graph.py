@@ -1,6 +1,7 @@
 """A graph: values, and the ops that compute them, in an order in which they can run."""
 
 import math
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,13 +16,18 @@ from gradtape.ops.tensor import PYTHON_NUMBERS
 class Value:
     """An array whose shape and dtype are known: an input, a constant or the result of a node."""
 
-    __slots__ = ("constant", "dtype", "node", "shape", "weak")
+    __slots__ = ("constant", "dtype", "made_by", "shape", "weak")
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], weak: bool = False) -> None:
         self.shape, self.dtype = shape, dtype
         self.weak = weak  # a Python number, which takes the dtype of the array that it meets
-        self.node: Node | None = None
+        self.made_by: weakref.ref[Node] | None = None  # weak, so that a graph holds no cycle
         self.constant: Any = None
+
+    @property
+    def node(self) -> "Node | None":
+        """The node that computes this value, unless it is an input or a constant."""
+        return self.made_by() if self.made_by else None
 
     @classmethod
     def like(cls, example: Any) -> "Value":
@@ -56,7 +62,7 @@ class Value:
 class Node:
     """One op, applied to some values."""
 
-    __slots__ = ("attrs", "inputs", "op", "outputs", "settings")
+    __slots__ = ("__weakref__", "attrs", "inputs", "op", "outputs", "settings")
 
     def __init__(
         self,
@@ -69,7 +75,7 @@ class Node:
         self.op, self.inputs, self.attrs, self.outputs = op, inputs, attrs, outputs
         self.settings = (settings or _settings(op, attrs)) if attrs else None
         for output in outputs:
-            output.node = self
+            output.made_by = weakref.ref(self)
 
 
 def _settings(op: Op, attrs: Attrs) -> Hashable:

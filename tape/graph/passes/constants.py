@@ -35,5 +35,5 @@ def _folds(node: Node) -> bool:
         node.outputs, results if isinstance(results, tuple) else [results], strict=True
     ):
         value.constant = result if value.weak else np.broadcast_to(result, value.shape)
-        value.node = None
+        value.made_by = None
     return True

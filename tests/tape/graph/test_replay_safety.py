@@ -1,5 +1,6 @@
 """A replay raises what eager mode raises, and never touches memory that is not its own."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -172,3 +173,17 @@ def test_a_watched_argument_that_is_also_closed_over_raises(traced_before):
         assert slope.replays == 1
     with pytest.raises(ValueError, match="also closes over"):
         slope(outside)
+
+
+def test_tracing_and_eager_calls_leave_no_cycles():
+    v = gt.Variable(1.0)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gt.function(lambda x: v.assign(np.sum(np.sin(x) * v)))(np.ones(3))
+        gc.collect()
+        kinds = {type(each).__module__ for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not [kind for kind in kinds if kind.startswith("gradtape")]
