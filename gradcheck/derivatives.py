@@ -16,7 +16,7 @@ from gradtape.gradcheck.subject import Subject
 from gradtape.gradients.registry import OPAQUE_RULE, GradientRegistry, Rule, registry
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, unwrap, wrap
-from gradtape.ops.values import zeros
+from gradtape.ops.values import or_zeros
 from gradtape.tape import Tape
 from gradtape.transforms.forward import jvp
 
@@ -83,10 +83,7 @@ def recorded(subject: Subject, tensors: Sequence[Tensor], tape: Tape) -> list[Te
 
 
 def _or_zeros(gradients: Sequence[Tensor | None], like: Sequence[Tensor]) -> list[Tensor]:
-    return [
-        wrap(zeros(x.shape, x.dtype)) if gradient is None else gradient
-        for gradient, x in zip(gradients, like, strict=True)
-    ]
+    return [or_zeros(gradient, x.shape, x) for gradient, x in zip(gradients, like, strict=True)]
 
 
 def pullback(subject: Subject, arrays: Sequence[Array]) -> ArrayMap:

@@ -15,9 +15,9 @@ from gradtape.gradcheck.problem import Array
 from gradtape.gradcheck.random_state import preserved
 from gradtape.gradients.registry import registry
 from gradtape.ops import nest
-from gradtape.ops.dispatch import hand_to
-from gradtape.ops.listeners import Listener, Stack, current, using
-from gradtape.ops.op import OPS, Attrs, Op
+from gradtape.ops.dispatch import Relay
+from gradtape.ops.listeners import Stack, current, using
+from gradtape.ops.op import OPS
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, is_trainable, unwrap, wrap
 from gradtape.ops.values import as_tensor
 from gradtape.ops.variable import Variable
@@ -123,7 +123,7 @@ class Call:
             watcher.restore()
 
 
-class _VariableWatcher(Listener):
+class _VariableWatcher(Relay):
     """Notes the variables that a call reads, and remembers how to undo what it assigns."""
 
     passive = True
@@ -150,12 +150,6 @@ class _VariableWatcher(Listener):
             self.created.add(variable)
         else:
             self._before.setdefault(variable, variable._snapshot)
-
-    def record(self, *op: Any) -> None:
-        """Ops are of no interest here."""
-
-    def handle(self, op: Op, inputs: Sequence[Any], attrs: Attrs, outer: Stack) -> Any:
-        return hand_to(outer, op, inputs, attrs)
 
 
 def _is_float(leaf: Any) -> bool:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from gradtape.gradients.registry import builtin_rule
-from gradtape.gradients.table import conj
 from gradtape.ops.convolution import convolve, convolve_to_input, convolve_to_kernel
+from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 

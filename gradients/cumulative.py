@@ -2,9 +2,8 @@
 
 from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
-from gradtape.gradients.table import conj
 from gradtape.ops.cumulative import running_sum
-from gradtape.ops.elementwise import multiply, select
+from gradtape.ops.elementwise import conj, multiply, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.product_slopes import (

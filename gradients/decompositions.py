@@ -21,12 +21,11 @@ from gradtape.ops.decompositions import (
     no_derivative_where,
     tied,
 )
-from gradtape.ops.elementwise import multiply, select
+from gradtape.ops.elementwise import conj, multiply, select
 from gradtape.ops.matmul import product
 from gradtape.ops.matrices import adjoint, from_lower_triangle, in_triangle, on_diagonal
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.products import conj
 from gradtape.ops.solvers import solved, substituted
 from gradtape.ops.values import stop_gradient, zeros
 

@@ -4,11 +4,10 @@ import numpy as np
 
 from gradtape.gradients.registry import builtin_rule
 from gradtape.ops.determinants import cofactors
-from gradtape.ops.elementwise import multiply, select
+from gradtape.ops.elementwise import conj, multiply, select
 from gradtape.ops.matrices import adjoint, on_diagonal
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.products import conj
 from gradtape.ops.solvers import solved
 from gradtape.ops.values import stop_gradient
 

@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from gradtape.gradients.registry import builtin_rule
-from gradtape.gradients.table import conj, derivative, flat
-from gradtape.ops.elementwise import sech_squared, select
+from gradtape.gradients.table import derivative, flat
+from gradtape.ops.elementwise import conj, sech_squared, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.slopes import power_term

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gradtape.gradients.registry import builtin_rule
-from gradtape.gradients.table import conj
+from gradtape.ops.elementwise import conj
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation

@@ -1,9 +1,10 @@
 """The rule for the cross product."""
 
 from gradtape.gradients.registry import builtin_rule
+from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.products import conj, crossed
+from gradtape.ops.products import crossed
 
 
 @builtin_rule("Cross", saves="others", discards=False)

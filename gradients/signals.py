@@ -1,9 +1,9 @@
 """The rule for the convolution of sequences."""
 
 from gradtape.gradients.registry import builtin_rule
+from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.products import conj
 from gradtape.ops.signals import convolved
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from gradtape.gradients.registry import OUTPUTS, registry
+from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.values import zeros
@@ -61,8 +60,3 @@ def _reads(formula: Callable[..., Any] | None) -> list[int]:
 def flat(grad: Array) -> Array:
     """The formula of a step function, whose slope is zero wherever it has one."""
     return zeros(grad.shape, grad.dtype)
-
-
-def conj(x: Array) -> Array:
-    """The complex conjugate, at no cost for real values."""
-    return np.conj(x) if x.dtype.kind == "c" else x

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradtape.ops import fast_paths, placement
 from gradtape.ops.buffers import LARGE
-from gradtape.ops.listeners import OPEN, Stack, current
+from gradtape.ops.listeners import OPEN, Listener, Stack, current
 from gradtape.ops.op import Array, Attrs, Op, define
 from gradtape.ops.placement import LEASES
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
@@ -82,6 +82,18 @@ def hand_to(stack: Stack, op: Op, inputs: Sequence[Array], attrs: Attrs) -> tupl
                 result = result.copy()
         outputs.append(wrap(result))
     return tuple(outputs)
+
+
+class Relay(Listener):
+    """A listener that lets every op through, for those who care about variables or exits."""
+
+    def handle(
+        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
+    ) -> tuple[Tensor, ...]:
+        return hand_to(outer, op, inputs, attrs)
+
+    def record(self, *_: object) -> None:
+        """The fast paths call this if the listener is passive."""
 
 
 def run_kernel(op: Op, values: Sequence[Any], attrs: Attrs) -> Any:

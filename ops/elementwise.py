@@ -198,3 +198,8 @@ def clip(
         a = a if low is None else maximum(a, low)
         return a if high is None else minimum(a, high)
     return _clip(a, low, high)
+
+
+def conj(x: Array) -> Array:
+    """The complex conjugate, at no cost for real values."""
+    return conjugate(x) if x.dtype.kind == "c" else x

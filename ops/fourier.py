@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements, refuse
-from gradtape.ops.products import conj
 from gradtape.ops.values import operand, zeros
 
 # A transform's adjoint is its inverse with the factor 1 / n on the other side.

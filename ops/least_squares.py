@@ -6,11 +6,11 @@ import numpy as np
 
 from gradtape.ops.batching import broadcasting
 from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import conj
 from gradtape.ops.matmul import product
 from gradtape.ops.matrices import adjoint, from_lower_triangle, holds_everywhere, matrices
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
-from gradtape.ops.products import conj
 from gradtape.ops.softmax import as_float
 from gradtape.ops.values import cast, operand
 

@@ -56,9 +56,8 @@ class Listener:
         """The value that a variable has for everyone, before any listener hears of the read."""
         return snapshot
 
-    def on_read(self, variable: "Variable", snapshot: "Tensor") -> "Tensor | None":
-        """A variable's value is about to be used. Return a tensor to use that instead."""
-        return None
+    def on_read(self, variable: "Variable", snapshot: "Tensor") -> None:
+        """A variable's value is about to be used."""
 
     def on_assign(self, variable: "Variable", snapshot: "Tensor") -> bool | None:
         """A variable is about to take a new value. Return True to swallow the assignment."""

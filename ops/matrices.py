@@ -7,10 +7,9 @@ import numpy as np
 
 from gradtape.ops.batching import broadcasting, whole_batch
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.elementwise import select
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.elementwise import conj, select
+from gradtape.ops.op import Array, same_shape
 from gradtape.ops.overrides import implements
-from gradtape.ops.products import conj
 from gradtape.ops.softmax import as_float
 from gradtape.ops.values import operand
 
@@ -27,11 +26,7 @@ def matrices(a: Array, call: str, square: bool = True) -> Array:
 
 def matrix_op(name: str, kernel: Callable[..., Any], **traits: Any) -> Callable[..., Any]:
     """Define an op on each matrix of one stack. Unless told, it keeps the shape."""
-    return primitive(name, kernel, **{"batch": broadcasting(2), "shape": _same_shape, **traits})
-
-
-def _same_shape(shape: Shape, **_: Any) -> Shape:
-    return shape
+    return primitive(name, kernel, **{"batch": broadcasting(2), "shape": same_shape, **traits})
 
 
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)

@@ -43,6 +43,11 @@ class Op:
     samples: Any = None
 
 
+def same_shape(shape: Shape, *others: Shape, **attrs: Any) -> Shape:
+    """The `shape` of an op whose result is shaped like its first input."""
+    return shape
+
+
 OPS: dict[str, Op] = {}
 
 

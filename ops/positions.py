@@ -10,7 +10,7 @@ from gradtape.ops.batching import Call, all_batched, along_axis, broadcasting
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.index import nonzero
 from gradtape.ops.indexing import flat_or_axis, take_index
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.op import Array, same_shape
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import reduced_shape
 from gradtape.ops.shapes import as_shape, ravel, stack
@@ -47,17 +47,13 @@ nanargmax = _position_of_extreme("NanArgMax", np.nanargmax)
 nanargmin = _position_of_extreme("NanArgMin", np.nanargmin)
 
 
-def _same_shape(shape: Shape, **_: Any) -> Shape:
-    return shape
-
-
 _argsort = primitive(
     "ArgSort",
     lambda x, axis, kind: x.argsort(axis, kind),
     arity=1,
     differentiable=False,
     batch=along_axis,
-    shape=_same_shape,
+    shape=same_shape,
 )
 _argpartition = primitive(
     "ArgPartition",
@@ -65,7 +61,7 @@ _argpartition = primitive(
     arity=1,
     differentiable=False,
     batch=along_axis,
-    shape=_same_shape,
+    shape=same_shape,
 )
 _lexsort = primitive(
     "LexSort",

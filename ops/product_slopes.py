@@ -13,7 +13,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import all_examples
 from gradtape.ops.cumulative import accumulate_kernel, scan
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, same_shape
 
 
 def recurrence(factors: Array, terms: Array) -> Array:
@@ -123,5 +123,5 @@ running_product_slopes = primitive(
     "CumProdSlopes",
     _running_product_slopes,
     batch=all_examples,
-    shape=lambda shape, _: shape,
+    shape=same_shape,
 )

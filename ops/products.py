@@ -11,18 +11,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gradtape.ops import buffers
 from gradtape.ops.batching import broadcasting
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.elementwise import conjugate, multiply
+from gradtape.ops.elementwise import conj, multiply
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.values import operand, zeros
 
 LONG_VECTOR = 16  # from this length on, a stack of dot products is fastest as a `matmul`
-
-
-def conj(x: Array) -> Array:
-    """The complex conjugate, at no cost for real values."""
-    return conjugate(x) if x.dtype.kind == "c" else x
 
 
 def arranged(x: Array, order: Sequence[int], shape: Shape | None = None) -> Array:

@@ -7,9 +7,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gradtape.ops.batching import broadcasting
 from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
-from gradtape.ops.products import conj
 from gradtape.ops.values import operand
 
 

@@ -8,7 +8,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import all_batched, along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op, where
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.op import Array, Shape, same_shape
 from gradtape.ops.reductions import as_axes, extreme_kernel, reduced_shape, sum_kernel
 from gradtape.ops.shapes import broadcast_to
 from gradtape.ops.values import cast, operand, stop_gradient, weak_operand
@@ -142,24 +142,18 @@ def _cross_entropy(logits: Array, labels: Array) -> Array:
     return _log_total(shifted, axis, shifted)[..., 0] - chosen.reshape(labels.shape)
 
 
-def _same_shape(shape: Shape, *_: Shape, axis: Shape) -> Shape:
-    return shape
-
-
 def _batch_cross_entropy(call: Any, inputs: Any, is_batched: Any) -> Array:
     return call(*all_batched(inputs, is_batched))
 
 
 _logsumexp_op = primitive("LogSumExp", _logsumexp, kind="reduction", arity=1)
-softmax_op = primitive("Softmax", _softmax, arity=1, batch=along_axis, shape=_same_shape)
-_log_softmax_op = primitive(
-    "LogSoftmax", _log_softmax, arity=1, batch=along_axis, shape=_same_shape
-)
+softmax_op = primitive("Softmax", _softmax, arity=1, batch=along_axis, shape=same_shape)
+_log_softmax_op = primitive("LogSoftmax", _log_softmax, arity=1, batch=along_axis, shape=same_shape)
 through_softmax = primitive(
-    "SoftmaxGradient", _softmax_gradient, batch=along_axis, shape=_same_shape
+    "SoftmaxGradient", _softmax_gradient, batch=along_axis, shape=same_shape
 )
 through_log_softmax = primitive(
-    "LogSoftmaxGradient", _log_softmax_gradient, batch=along_axis, shape=_same_shape
+    "LogSoftmaxGradient", _log_softmax_gradient, batch=along_axis, shape=same_shape
 )
 _cross_entropy_op = primitive(
     "CrossEntropy", _cross_entropy, batch=_batch_cross_entropy, shape=lambda _, labels: labels

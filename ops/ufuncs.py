@@ -11,7 +11,7 @@ from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import clip, floor_divide, power, remainder, select, trunc
 from gradtape.ops.matrices import holds_everywhere
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, same_shape
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported, implements, ufunc_op
 from gradtape.ops.slopes import bessel_i, sinc_derivative
 from gradtape.ops.softmax import as_float
@@ -127,7 +127,7 @@ def nan_to_num(
     return select(np.isfinite(x), x, select(x > 0, above, select(x < 0, below, cast(nan, x.dtype))))
 
 
-_unwrap = primitive("Unwrap", np.unwrap, arity=1, batch=along_axis, shape=lambda shape, **_: shape)
+_unwrap = primitive("Unwrap", np.unwrap, arity=1, batch=along_axis, shape=same_shape)
 
 
 @implements(np.unwrap)

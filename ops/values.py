@@ -9,7 +9,7 @@ from gradtape.ops import placement
 from gradtape.ops.dispatch import from_sequence, holds_tensor, primitive
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import current
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, Shape
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
 
 _ZERO = bytes(32)  # as long as the widest number
@@ -96,9 +96,21 @@ def as_tensor(x: Any) -> Tensor:
     return x if type(x) is Tensor else array(x)
 
 
-def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray[Any, Any]:
+def zeros(shape: Shape, dtype: Any) -> np.ndarray[Any, Any]:
     """Read-only zeros that take no memory."""
     return np.ndarray(shape, dtype, _ZERO, 0, (0,) * len(shape))
+
+
+def compact(array: Any) -> Any:
+    """An array without the repeats that broadcasting added: each such axis has length 1."""
+    if type(array) is not np.ndarray or 0 not in array.strides:
+        return array
+    return array[tuple([slice(None) if stride else slice(1) for stride in array.strides])]
+
+
+def or_zeros(derivative: Tensor | None, shape: Shape, source: Tensor) -> Tensor:
+    """A derivative by a source, with zeros where there is no path."""
+    return wrap(zeros(shape, source.dtype)) if derivative is None else derivative
 
 
 def matching(value: Any, like: Array, name: str, role: str) -> Tensor:

@@ -63,8 +63,7 @@ class Variable(Tensor):
             for listener in stack.listeners:
                 snapshot = listener.recall(self, snapshot)
         for listener in stack.listeners[::-1]:
-            if (substitute := listener.on_read(self, snapshot)) is not None:
-                snapshot = substitute
+            listener.on_read(self, snapshot)
         return snapshot
 
     def assign(self, value: Array) -> "Variable":

@@ -20,7 +20,7 @@ from gradtape.ops.listeners import current, using
 from gradtape.ops.matrices import holds_everywhere
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, wrap
-from gradtape.ops.values import as_tensor, zeros
+from gradtape.ops.values import as_tensor, or_zeros, zeros
 from gradtape.plan import Plan
 from gradtape.sweep import as_tensors
 
@@ -50,7 +50,7 @@ def with_curvatures(plan: Plan, seeds: Sequence[Tensor], new_tape: Callable[[], 
 
     # Only a third derivative needs to know what a curvature depends on.
     levels = sum([each.differentiates for each in stack.active()])
-    curved, known = plan, list(map(_zeros_like, values))
+    curved, known = plan, [wrap(zeros(x.shape, x.dtype)) for x in values]
     try:
         # In a norm of norms each curvature depends on the next, so measure until they settle.
         for _ in found:
@@ -77,10 +77,6 @@ def _with_attrs(plan: Plan, curvatures: dict[int, Tensor]) -> Plan:
         op = operations[place]
         operations[place] = op._replace(attrs={**op.attrs, "curvature": curvature})
     return plan._replace(operations=operations)
-
-
-def _zeros_like(x: Tensor) -> Tensor:
-    return wrap(zeros(x.shape, x.dtype))
 
 
 def _hidden_by_seeds(plan: Plan, seeds: Sequence[Tensor]) -> list[Any]:
@@ -114,4 +110,4 @@ def _hessian_times(
     sweep = tape.plan([upstream for upstream, _ in pairs], saved)
     both = plan._replace(operations=plan.operations + sweep.operations, targets=sweep.targets)
     changes = zip(values, backward(both, [nudge for _, nudge in pairs]), strict=True)
-    return [_zeros_like(value) if change is None else change for value, change in changes]
+    return [or_zeros(change, value.shape, value) for value, change in changes]

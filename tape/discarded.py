@@ -25,7 +25,7 @@ from gradtape.ops.listeners import current, using
 from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import Tensor, unwrap, wrap
-from gradtape.ops.values import stop_gradient
+from gradtape.ops.values import compact, stop_gradient
 from gradtape.plan import Plan
 from gradtape.sweep import Sweep
 
@@ -37,8 +37,8 @@ _MOVING = {"Add", "Cast", "Identity", "Negative", "Relu", "Subtract", "Sum", "Wh
 def any_nan(*values: Array) -> bool:
     """Whether there may be a NaN among the values. One BLAS pass over each tells."""
     for value in values:
-        if value.nbytes >= buffers.LARGE and 0 in value.strides:  # one copy of a broadcast will do
-            value = value[tuple([slice(None if stride else 1) for stride in value.strides])]
+        if value.nbytes >= buffers.LARGE:
+            value = compact(value)
         flat = value.ravel("K")
         if math.isnan(flat.dot(flat)) if value.dtype.char in "fd" else np.isnan(flat).any():
             return True

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gradtape.gradients.registry import OPAQUE_RULE, Rule
-from gradtape.ops.dispatch import apply, hand_to
-from gradtape.ops.listeners import Exit, Listener, Stack, current, using
-from gradtape.ops.op import OPS, Array, Attrs, Op
+from gradtape.ops.dispatch import Relay, apply
+from gradtape.ops.listeners import Exit, current, using
+from gradtape.ops.op import OPS, Array, Op
 from gradtape.ops.operation import ForwardOperation, Unsaved, unsaved
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, read_only, wrap
 from gradtape.ops.values import as_tensor, zeros
@@ -92,11 +92,8 @@ def as_opaque_op(
     return [by_input.get(i) if given.get(i, True) else None for i in range(inputs_end)]
 
 
-class NoExits(Listener):
+class NoExits(Relay):
     """Refuses `.item()` and its kin, which inside a rule would zero a higher derivative."""
-
-    def handle(self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack) -> Any:
-        return hand_to(outer, op, inputs, attrs)
 
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
         if how == "explicit":

@@ -12,18 +12,17 @@ from gradtape.graph.step import Step, as_array
 from gradtape.graph.trace import DISTURBED, Trace
 from gradtape.graph.witness import Witness
 from gradtape.ops import nest, random
-from gradtape.ops.dispatch import hand_to
+from gradtape.ops.dispatch import Relay
 from gradtape.ops.interrupts import unwinding
-from gradtape.ops.listeners import Listener, Stack, current, using
+from gradtape.ops.listeners import Stack, current, using
 from gradtape.ops.number import Number
-from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.tensor import Tensor, unwrap
 from gradtape.ops.variable import Variable
 
 _IMMUTABLE = (Tensor, np.generic, np.dtype, int, float, complex, str, bytes, type(None))
 
 
-class Transaction(Listener):
+class Transaction(Relay):
     """A block that puts back the variables that it assigned, if it fails."""
 
     passive = True
@@ -56,12 +55,6 @@ class Transaction(Listener):
                 variable._snapshot = self._before[variable]
         self._before, self._after = {}, {}
         return True
-
-    def handle(self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack) -> Any:
-        return hand_to(outer, op, inputs, attrs)
-
-    def record(self, *_: Any) -> None:
-        """Ops are of no interest here."""
 
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         self.read_variables = True

@@ -11,6 +11,7 @@ import numpy as np
 from gradtape.ops.op import Attrs, Op, Shape
 from gradtape.ops.operation import ForwardOperation, unsaved
 from gradtape.ops.tensor import PYTHON_NUMBERS
+from gradtape.ops.values import compact
 
 
 class Value:
@@ -125,13 +126,6 @@ class Graph:
                 ForwardOperation(node.op.name, inputs, outputs, node.attrs, input_ids, output_ids)
             )
         return records
-
-
-def compact(array: Any) -> Any:
-    """An array without the repeats that broadcasting added: each such axis has length 1."""
-    if type(array) is not np.ndarray or 0 not in array.strides:
-        return array
-    return array[tuple([slice(None) if stride else slice(1) for stride in array.strides])]
 
 
 class Mismatch(Exception):

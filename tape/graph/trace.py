@@ -8,7 +8,7 @@ import numpy as np
 
 from gradtape.foreign_rules import NoExits
 from gradtape.gradients.registry import OPAQUE_RULE
-from gradtape.graph.graph import Graph, Node, Value, compact
+from gradtape.graph.graph import Graph, Node, Value
 from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import apply, hand_to
 from gradtape.ops.float_errors import errors_are_wanted
@@ -16,6 +16,7 @@ from gradtape.ops.listeners import Exit, Listener, Stack, current
 from gradtape.ops.number import ARITHMETIC, ITEM, Number, plain
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.tensor import Tensor
+from gradtape.ops.values import compact
 from gradtape.ops.variable import Variable
 
 if TYPE_CHECKING:

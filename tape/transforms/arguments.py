@@ -8,9 +8,8 @@ import numpy as np
 
 from gradtape.ops import buffers, nest
 from gradtape.ops.listeners import current
-from gradtape.ops.op import Shape
-from gradtape.ops.tensor import Tensor, is_trainable, wrap
-from gradtape.ops.values import array, as_tensor, matching, zeros
+from gradtape.ops.tensor import Tensor, is_trainable
+from gradtape.ops.values import array, as_tensor, matching
 
 Argnums: TypeAlias = int | Sequence[int]
 
@@ -106,11 +105,6 @@ def _owns_its_memory(x: Tensor) -> bool:
         return True
     is_whole = type(x._value.base) is np.ndarray and x._value.base.nbytes == x.nbytes
     return is_whole and sys.getrefcount(x._value.base) == 2
-
-
-def or_zeros(derivative: Tensor | None, shape: Shape, source: Tensor) -> Tensor:
-    """A derivative by a source, with zeros where there is no path."""
-    return wrap(zeros(shape, source.dtype)) if derivative is None else derivative
 
 
 def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, Any]:

@@ -8,12 +8,12 @@ from gradtape.gradient_tape import GradientTape
 from gradtape.ops import nest
 from gradtape.ops.interrupts import unwinding
 from gradtape.ops.tensor import Tensor
+from gradtape.ops.values import or_zeros
 from gradtape.transforms.arguments import (
     Argnums,
     as_results,
     choose,
     like_arguments,
-    or_zeros,
     split_aux,
 )
 from gradtape.transforms.second_order import hessian_blocks

@@ -7,9 +7,8 @@ from typing import Any
 from gradtape.gradient_tape import GradientTape
 from gradtape.gradients.degenerate import is_differentiated
 from gradtape.gradients.registry import builtin_rule
-from gradtape.gradients.table import conj
 from gradtape.ops import nest
-from gradtape.ops.elementwise import select
+from gradtape.ops.elementwise import conj, select
 from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import current, using
 from gradtape.ops.op import Array

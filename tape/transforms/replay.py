@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from gradtape.ops.dispatch import hand_to
-from gradtape.ops.listeners import Listener, Stack
+from gradtape.ops.dispatch import Relay, hand_to
+from gradtape.ops.listeners import Stack
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.variable import Variable
 
 
-class Observer(Listener):
+class Observer(Relay):
     """Keeps the first value of each variable that is read, and the key of each random draw."""
 
-    passive = True
+    passive = True  # no key is drawn on a fast path
 
     def __init__(self) -> None:
         self.snapshots: dict[Variable, Tensor] = {}  # in the order of the first reads
@@ -26,23 +26,15 @@ class Observer(Listener):
             self.keys.append(outputs)
         return outputs
 
-    def record(self, *_: object) -> None:
-        """No key is drawn on a fast path, so there is nothing to note."""
-
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         self.snapshots.setdefault(variable, snapshot)
 
 
-class Recall(Listener):
+class Recall(Relay):
     """Gives variables the values that an observer noted, until they are assigned again."""
 
     def __init__(self, observer: Observer) -> None:
         self.snapshots = dict(observer.snapshots)
-
-    def handle(
-        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
-    ) -> tuple[Tensor, ...]:
-        return hand_to(outer, op, inputs, attrs)
 
     def recall(self, variable: Variable, snapshot: Tensor) -> Tensor:
         return self.snapshots.get(variable, snapshot)

@@ -8,14 +8,13 @@ from gradtape.gradient_tape import GradientTape
 from gradtape.ops import nest
 from gradtape.ops.interrupts import unwinding
 from gradtape.ops.tensor import Tensor, is_trainable
-from gradtape.ops.values import as_tensor
+from gradtape.ops.values import as_tensor, or_zeros
 from gradtape.transforms.arguments import (
     Argnums,
     as_primals,
     as_results,
     choose,
     like_arguments,
-    or_zeros,
     primals_and_tangents,
     split_aux,
 )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtape.graph.graph import Graph, Node, Value, compact
+from gradtape.graph.graph import Graph, Node, Value
 from gradtape.graph.native.contraction import contraction
 from gradtape.graph.native.fusion import Launch, Loop
 from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
@@ -17,6 +17,7 @@ from gradtape.graph.native.rewrites import window_strides
 from gradtape.graph.native.rows import RowsKernel
 from gradtape.ops.index import ARRAY
 from gradtape.ops.op import Shape
+from gradtape.ops.values import compact
 
 _VIEWS = {"Reshape", "Transpose", "BroadcastTo", "GetItem", "Place", "Windows"}
 _ASSEMBLIES = {"Concatenate", "Stack", "Scatter", "SetItem"}

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gradtape.graph.graph import Mismatch, compact, expect
+from gradtape.graph.graph import Mismatch, expect
 from gradtape.graph.native.layout import View
 from gradtape.ops.buffers import aligned_bytes
+from gradtape.ops.values import compact
 
 _this_thread = threading.local()
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gradtape.graph.graph import Graph, Node, compact
+from gradtape.graph.graph import Graph, Node
+from gradtape.ops.values import compact
 
 _LARGEST = 2**20  # bytes; a larger constant would cost more to keep than to compute
 
