@@ -105,7 +105,17 @@ class Sweep:
 
     def _make_dense(self, tensor_id: int) -> None:
         sparse = self._sparse.pop(tensor_id)
-        self.add(tensor_id, scatter(sparse.pieces, sparse.shape))
+        dense, total = scatter(sparse.pieces, sparse.shape), self.totals.get(tensor_id)
+        if (
+            total is not None
+            and not self.on_tensors
+            and tensor_id not in self._owned
+            and dense.dtype.char != "e"
+        ):
+            # The new array is ours, so the total so far can go into it, and no third is needed.
+            self.totals[tensor_id], dense = dense, total
+            self._owned.add(tensor_id)
+        self.add(tensor_id, dense)
 
     def take(self, tensor_id: int) -> Array:
         """A tensor's finished gradient. It is forgotten here, unless the caller asked for it."""
