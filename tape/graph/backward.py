@@ -1,34 +1,24 @@
 """Tracing one backward pass, with every value that the tape saved as an input."""
 
 from collections.abc import Collection
-from typing import Any
 
 from gradtape.discarded import backward
+from gradtape.graph.outline import BackwardPass
 from gradtape.graph.program import Program
 from gradtape.graph.trace import Trace
 from gradtape.ops.listeners import current, using
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, next_id, wrap
-from gradtape.plan import Work
-from gradtape.tape import Tape
 
 
 def trace_backward(
-    tape: Tape,
-    producers: dict[int, ForwardOperation],
-    targets: list[Tensor],
-    sources: list[Tensor],
-    seeds: list[Tensor],
-    given: bool,
-    lifted: Collection[int],
-    values: list[Any],
-    work: Work | None = None,
+    job: BackwardPass, lifted: Collection[int]
 ) -> tuple[list[Tensor | None], tuple[Program, list[int]] | None]:
-    """The gradients, and a program for them with the position in `values` of each of its inputs.
+    """The gradients, and a program for them with the position of each input in `job.values`.
 
-    `values` holds the inputs of all `producers`, then their outputs, then the seeds. `lifted` are
-    the positions of the Python numbers that may change.
+    `lifted` are the positions of the Python numbers that may change.
     """
+    tape, producers, values, targets, sources, seeds, given, work = job
     trace, positions, declared = Trace(), [], set()
     trace.keeps_rules_opaque = True
     places = iter(range(len(values)))

@@ -6,24 +6,22 @@ structure have the same backward pass, and differ only in the values that it rea
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import chain, count
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from gradtape.discarded import OBSERVERS
+from gradtape.graph.outline import BackwardPass, Outline, Producers, Structure, form_of
 from gradtape.graph.picking import picker
 from gradtape.ops.listeners import current
-from gradtape.ops.op import OPS
-from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, wrap
+from gradtape.ops.tensor import Tensor, wrap
 from gradtape.plan import Work
 from gradtape.settings import settings
 from gradtape.tape import Tape
 
 if TYPE_CHECKING:
     from gradtape.graph.hot_ops import HotOps
-    from gradtape.graph.program import Program
 
 REPEATS = 8  # sightings of a structure before it is compiled
 _LONGEST = 100_000  # records
@@ -32,69 +30,7 @@ _PATIENCE = 32  # new structures in a row, after which only one tape in _GLANCE 
 _GLANCE = 7
 
 Gradients = list[Tensor | None]
-Producers = dict[int, ForwardOperation]
 _COLUMNS = list(map(itemgetter, range(5)))
-_NUMBER_TYPES = frozenset(PYTHON_NUMBERS)
-_form_of = attrgetter("shape", "dtype")
-
-
-class Structure:
-    """One kind of tape: its ops, wiring, shapes, dtypes and attrs."""
-
-    def __init__(self, attrs: Any) -> None:
-        self.attrs = attrs
-        self.countdown = self.wait = REPEATS
-        self.failures = 0
-        self.connected: list[bool] = []  # which sources get a gradient from the compiled pass
-        self.compiled: tuple[Program, Callable[[Any], Any]] | None = None
-
-
-class Outline:
-    """The ops and wiring of a tape, and where to look for the rest of its structure.
-
-    A tape's values are laid out in one list: all inputs, then all outputs, then the seeds.
-    """
-
-    def __init__(
-        self, producers: Producers, wiring: Sequence[int | None], values: list[Any]
-    ) -> None:
-        records = list(producers.values())
-        readers = [op for op in records for _ in op.inputs]
-        makers = [op for op in records for _ in op.outputs]
-        outside = [
-            i for i, source in enumerate(wiring) if source is None or not records[source].inputs
-        ]
-        numbers = {i for i in outside if type(values[i]) in PYTHON_NUMBERS}
-        # An exponent is a setting in all but name: x**2 and x**0.5 have little code in common.
-        exponents = sorted(i for i in numbers if readers[i].op_name == "Power")
-        self.lifted = numbers.difference(exponents)
-        # Other shapes follow from those that come from outside.
-        unsure = [len(wiring) + i for i, op in enumerate(makers) if _shape_may_differ(op)]
-        self._arrays = picker([*[i for i in outside if i not in numbers], *unsure])
-        self._numbers, self._exponents = picker(sorted(numbers)), picker(exponents)
-        self.attrs = picker([i for i, op in enumerate(records) if op.attrs or _is_foreign(op)])
-        self.users_attrs = picker([i for i, op in enumerate(records) if _is_foreign(op)])
-        self.structures: OrderedDict[Any, Structure] = OrderedDict()
-
-    def forms(self, values: list[Any]) -> Any:
-        """A key for the shapes and dtypes."""
-        arrays, numbers = self._arrays(values), self._numbers(values)
-        try:
-            forms = tuple(map(_form_of, arrays))
-        except AttributeError:  # a number, where an earlier tape had an array
-            return None
-        types = tuple(map(type, numbers))
-        if not _NUMBER_TYPES.issuperset(types):  # or the other way round
-            return None
-        return forms, types, repr(self._exponents(values))
-
-
-def _is_foreign(op: Any) -> bool:
-    return bool(op.inputs) and (op.op_name not in OPS or OPS[op.op_name].foreign)
-
-
-def _shape_may_differ(op: Any) -> bool:
-    return _is_foreign(op) or op.op_name == "GetItem" or OPS[op.op_name].kind == "other"
 
 
 class HotTapes:
@@ -146,23 +82,12 @@ class HotTapes:
                 return [next(found) if connected else None for connected in structure.connected]
             structure.failures += 1
             if structure.failures == REPEATS:  # a NaN has come to stay, or has gone for good
-                structure.compiled, structure.failures = None, 0
-                structure.countdown = structure.wait = 4 * structure.wait
+                structure.back_off()
         elif structure and outline:
             structure.countdown -= 1
             if structure.countdown == 0:
-                return self._compile(
-                    structure,
-                    outline,
-                    tape,
-                    producers,
-                    targets,
-                    sources,
-                    seeds,
-                    given,
-                    work,
-                    values,
-                )
+                job = BackwardPass(tape, producers, values, targets, sources, seeds, given, work)
+                return self._compile(job, structure, outline)
         return (work or tape.backward)(tape.plan(targets, sources), seeds)
 
     def _recognise(
@@ -174,6 +99,7 @@ class HotTapes:
         seeds: list[Tensor],
         task: Any,
     ) -> tuple[Structure | None, Outline | None, list[Any]]:
+        """The tape's structure, its outline and its values; None for a tape not worth a look."""
         self._novelties += 1
         if self._novelties > _PATIENCE and self._novelties % _GLANCE:
             return None, None, []
@@ -203,46 +129,35 @@ class HotTapes:
             if forms is None:
                 del self._outlines[key]
                 return None, None, []
-            forms = forms, tuple(map(_form_of, targets))
-            structure = _recall(outline.structures, forms, _FORMS, lambda: Structure(attrs))
+            forms = forms, tuple(map(form_of, targets))
+            structure = _recall(
+                outline.structures, forms, _FORMS, lambda: Structure(attrs, REPEATS)
+            )
             if not _same(structure.attrs, attrs):
-                structure = outline.structures[forms] = Structure(attrs)
+                structure = outline.structures[forms] = Structure(attrs, REPEATS)
         if structure.countdown != REPEATS:
             self._novelties = 0
         return structure, outline, values
 
-    def _compile(
-        self,
-        structure: Structure,
-        outline: Outline,
-        tape: Tape,
-        producers: Producers,
-        targets: list[Tensor],
-        sources: list[Tensor],
-        seeds: list[Tensor],
-        given: bool,
-        work: Work | None,
-        values: list[Any],
-    ) -> Gradients:
+    def _compile(self, job: BackwardPass, structure: Structure, outline: Outline) -> Gradients:
+        """Run a backward pass under a trace, and keep the program for the next of its structure."""
         from gradtape.graph.backward import trace_backward
 
-        gradients, compiled = trace_backward(
-            tape, producers, targets, sources, seeds, given, outline.lifted, values, work
-        )
-        if compiled:
-            structure.connected = [gradient is not None for gradient in gradients]
-            structure.compiled = compiled[0], picker(compiled[1])
-            if compiled[0].is_native:
-                from gradtape.graph.hot_ops import hot_ops
+        gradients, compiled = trace_backward(job, outline.lifted)
+        if compiled is None:
+            return gradients
+        program, positions = compiled
+        structure.connected = [gradient is not None for gradient in gradients]
+        structure.compiled = program, picker(positions)
+        if program.is_native:
+            from gradtape.graph.hot_ops import hot_ops
 
-                self._ops = hot_ops
-                hot_ops.note_step(was_hot=True)
-            with self._lock:
-                self._compiled.append(structure)
-                if len(self._compiled) > _PROGRAMS:
-                    oldest = self._compiled.pop(0)
-                    oldest.compiled = None
-                    oldest.countdown = oldest.wait = 4 * oldest.wait
+            self._ops = hot_ops
+            hot_ops.note_step(was_hot=True)
+        with self._lock:
+            self._compiled.append(structure)
+            if len(self._compiled) > _PROGRAMS:
+                self._compiled.pop(0).back_off()
         return gradients
 
 
