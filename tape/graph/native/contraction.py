@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gradtape.graph.native.fusion import Launch
 from gradtape.graph.native.ir import Code, DType
-from gradtape.graph.native.layout import View, merged_axes
+from gradtape.graph.native.layout import View, ceil_div, merged_axes
 from gradtape.graph.native.machine import REGISTERS, VECTOR_BYTES
 
 PANEL_BYTES = VECTOR_BYTES * REGISTERS // 8  # the width of a tile
@@ -51,15 +51,11 @@ class ContractionKernel(NamedTuple):
     @property
     def height(self) -> int:
         """The rows of a tile: as many as the registers hold, evened out over the tiles."""
-        most = min(12, REGISTERS * 3 // 4 // _ceil(self.width, self.lanes))
-        return (
-            min(
-                range(most, most * 2 // 3 - 1, -1),
-                key=lambda n: _ceil(self.rows.length, n) * (n + 0.5),
-            )
-            if self.rows.length > most
-            else self.rows.length
-        )
+        most = min(12, REGISTERS * 3 // 4 // ceil_div(self.width, self.lanes))
+        if self.rows.length <= most:
+            return self.rows.length
+        heights = range(most, most * 2 // 3 - 1, -1)
+        return min(heights, key=lambda n: ceil_div(self.rows.length, n) * (n + 0.5))
 
     @property
     def depth(self) -> int:
@@ -75,7 +71,7 @@ class ContractionKernel(NamedTuple):
     def counts(self) -> list[int]:
         """The ranges of the numbers that make up a task's number, the fastest last."""
         outer = [level.length for level in self.outer]
-        return [*outer, _ceil(self.rows.length, self.block), _ceil(self.columns, self.width)]
+        return [*outer, ceil_div(self.rows.length, self.block), ceil_div(self.columns, self.width)]
 
     def write(self, code: Code) -> None:
         """Write the kernel's code."""
@@ -92,9 +88,8 @@ class ContractionKernel(NamedTuple):
             column = code.least(
                 code.emit(f"mul i64 {panel}, {self.width}"), self.columns - self.width
             )
-            pointers = _moved(
-                code, pointers, column, Level(0, 0, 0 if self.panel_stride else itemsize, itemsize)
-            )
+            along_row = Level(0, a=0, b=0 if self.panel_stride else itemsize, result=itemsize)
+            pointers = _moved(code, pointers, column, along_row)
             pointers[1] = code.advance(pointers[1], panel, self.panel_stride)
             start = code.emit(f"mul i64 {block}, {self.block}")
             stop = code.least(code.emit(f"add i64 {start}, {self.block}"), self.rows.length)
@@ -122,16 +117,8 @@ class ContractionKernel(NamedTuple):
                     left = code.load(code.advance(a, row, self.rows.a), dtype, 0, wide, 1)
                 totals[i] = left.times_plus(right[start], totals[i])
         for (row, start), total in zip(cells, totals, strict=True):
-            code.store(
-                total,
-                code.advance(pointers[2], row * self.rows.result + start * itemsize),
-                itemsize,
-                lanes,
-            )
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
+            place = code.advance(pointers[2], row * self.rows.result + start * itemsize)
+            code.store(total, place, itemsize, lanes)
 
 
 def _moved(code: Code, pointers: list[str], index: Any, level: Level) -> list[str]:

@@ -51,6 +51,7 @@ def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
 
 
 def exp(x: Lanes) -> Lanes:
+    """e to the power of each lane."""
     info = np.finfo(x.dtype)
     vanishes = x < (info.minexp - info.nmant - 2) * math.log(2)
     top = (info.maxexp + 1) * math.log(2)
@@ -67,23 +68,27 @@ def _moderate_expm1(x: Lanes) -> Lanes:
 
 
 def expm1(x: Lanes) -> Lanes:
+    """`exp(x) - 1`, accurate near 0."""
     result = _moderate_expm1((x < -50).select(-50, x))
     return x.code.rarely(x > 50, x.equals(0).select(x, result), lambda: exp(x))
 
 
 def tanh(x: Lanes) -> Lanes:
+    """The hyperbolic tangent."""
     size = abs(x)
     grown = _moderate_expm1(2 * (size > 20).select(20, size))
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
 def cosh(x: Lanes) -> Lanes:
+    """The hyperbolic cosine."""
     root = exp(abs(x) * 0.5)  # exp(x) itself overflows a little before cosh does
     half = 0.5 * root * root
     return half + 0.25 / half
 
 
 def log(x: Lanes) -> Lanes:
+    """The natural logarithm."""
     info = np.finfo(x.dtype)
     subnormal = x < float(info.tiny)
     bits = subnormal.select(x * 2.0**64, x).as_bits()
@@ -101,6 +106,7 @@ def log(x: Lanes) -> Lanes:
 
 
 def log1p(x: Lanes) -> Lanes:
+    """`log(1 + x)`, accurate near 0."""
     u = x + 1
     lost = ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)  # what rounding u took away
     return u.equals(1).select(x, log(u) + lost)
@@ -121,8 +127,10 @@ def _sine(x: Lanes, quarter_turns: int, name: str) -> Lanes:
 
 
 def sin(x: Lanes) -> Lanes:
+    """The sine, which keeps the sign of a zero."""
     return x.equals(0).select(x, _sine(x, 0, "sin"))
 
 
 def cos(x: Lanes) -> Lanes:
+    """The cosine: the sine, a quarter turn on."""
     return _sine(x, 1, "cos")

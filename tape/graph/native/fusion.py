@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gradtape.graph.graph import Value
 from gradtape.graph.native.ir import FLOAT32, FLOAT64, DType
-from gradtape.graph.native.layout import View, contiguous, merged_axes
+from gradtape.graph.native.layout import View, ceil_div, contiguous, merged_axes
 from gradtape.graph.native.loops import Instruction, LoopKernel, Operand, Write
 from gradtape.graph.native.machine import Kernel
 from gradtape.ops.op import Shape
@@ -64,7 +64,7 @@ class Loop:
         """Read an array, broadcast to the loop's shape."""
         return self.compute("load", view.dtype, self._operand(view.broadcast(self.shape)))
 
-    def store(self, instruction: int, view: View, combine: str | None = None) -> None:
+    def store(self, instruction: int, view: View, combine: str = "") -> None:
         """Write to an array of the loop's shape, or combine with what it holds."""
         self._writes.append(Write(instruction, self._operand(view), combine))
 
@@ -81,7 +81,27 @@ class Loop:
 
     def launches(self, divisible: bool = True) -> list[Launch]:
         """The loop as a kernel, followed by any that finish its reductions."""
+        if not self._writes:
+            return []
         views = list(self._views)
+        shape, operands = self._levels(views)
+        span = self._span(shape) if divisible else shape[0]
+        tasks, finishing = ceil_div(shape[0], span), []
+        for write in self._writes:
+            if not write.reduces:
+                continue
+            i = write.operand
+            drifts = write.combine == "Add" and _drifts(operands[i], (span, *shape[1:]))
+            parts = 1 if operands[i].strides[0] else tasks  # tasks must not share a total
+            if drifts or parts > 1:
+                result = _as_one_row(views[i])
+                views[i], operands[i] = _partial_totals(result, operands[i], parts, widen=drifts)
+                finishing += _finish(views[i], write.combine, result)
+        kernel = LoopKernel(shape, span, tuple(operands), tuple(self._body), tuple(self._writes))
+        return [Launch(kernel, views, tasks), *finishing]
+
+    def _levels(self, views: list[View]) -> tuple[Shape, list[Operand]]:
+        """The lengths of the fewest nested loops that will do, and each view's way through them."""
         windowed = {
             axis
             for x in views
@@ -89,7 +109,6 @@ class Loop:
             if span != (0, self.shape[axis])
         }
         levels = merged_axes(self.shape, [x.strides for x in views], windowed)
-        shape = tuple([length for length, _ in levels]) or (1,)
         operands = []
         for x in views:
             strides = tuple([x.strides[axis] for _, axis in levels]) or (x.dtype.itemsize,)
@@ -97,51 +116,38 @@ class Loop:
                 [x.window[axis] if axis in windowed else (0, n) for n, axis in levels]
             )
             operands.append(Operand(x.dtype, strides, window or None))
-
-        span = self._span(shape) if divisible else shape[0]
-        tasks, finishing = -(-shape[0] // span), []
-        for write in self._writes:
-            if not write.reduces:
-                continue
-            result, (dtype, strides, *_) = views[write.operand], operands[write.operand]
-            terms = math.prod(
-                [n for n, stride in zip((span, *shape[1:]), strides, strict=True) if not stride]
-            )
-            drifts = (
-                write.combine == "Add"
-                and dtype == FLOAT32
-                and terms > (_RUN if strides[-1] else 4 * _RUN)
-            )
-            parts = 1 if strides[0] else tasks  # tasks must not share a total
-            if drifts or parts > 1:
-                size = result.buffer.nbytes // dtype.itemsize
-                partial = views[write.operand] = View.fresh(
-                    (parts, size), FLOAT64 if drifts else dtype
-                )
-                strides = tuple([stride * (1 + drifts) for stride in strides])
-                operands[write.operand] = Operand(
-                    partial.dtype, strides, None, partial.strides[0] * (parts > 1)
-                )
-                finishing += _finish(
-                    partial,
-                    str(write.combine),
-                    result._replace(shape=(1, size), strides=(0, dtype.itemsize)),
-                )
-        kernel = LoopKernel(shape, span, tuple(operands), tuple(self._body), tuple(self._writes))
-        return [Launch(kernel, views, tasks), *finishing] if self._writes else []
+        return tuple([length for length, _ in levels]) or (1,), operands
 
     def _span(self, shape: Shape) -> int:
         """How many turns of the outermost level make one task. It is the same on any machine."""
         cost = len(self._writes) + sum(
             [8 if name in _COSTLY else 1 for name, _, _ in self._body if name != "constant"]
         )
-        tasks = min(
-            _MOST_TASKS, math.prod(shape[:-1]) * max(shape[-1], 8) * cost // (2 * _TASK_WORK)
-        )
+        work = math.prod(shape[:-1]) * max(shape[-1], 8) * cost
+        tasks = min(_MOST_TASKS, work // (2 * _TASK_WORK))
         if tasks < 4:
             return shape[0]
         unit = 64 if len(shape) == 1 else 1  # whole vectors
-        return -(-shape[0] // (tasks * unit)) * unit
+        return ceil_div(shape[0], tasks * unit) * unit
+
+
+def _drifts(total: Operand, task: Shape) -> bool:
+    """Whether a task of this shape adds so many terms to one float32 that rounding shows."""
+    terms = math.prod([n for n, stride in zip(task, total.strides, strict=True) if not stride])
+    return total.dtype == FLOAT32 and terms > (_RUN if total.strides[-1] else 4 * _RUN)
+
+
+def _as_one_row(view: View) -> View:
+    itemsize = view.dtype.itemsize
+    return view._replace(shape=(1, view.buffer.nbytes // itemsize), strides=(0, itemsize))
+
+
+def _partial_totals(result: View, total: Operand, parts: int, widen: bool) -> tuple[View, Operand]:
+    """A row of totals for each part, to stand in for a result. `widen` makes them float64."""
+    partial = View.fresh((parts, result.shape[1]), FLOAT64 if widen else total.dtype)
+    strides = tuple([2 * stride for stride in total.strides]) if widen else total.strides
+    task_stride = partial.strides[0] if parts > 1 else 0
+    return partial, Operand(partial.dtype, strides, None, task_stride)
 
 
 def _finish(partial: View, combine: str, result: View) -> list[Launch]:
@@ -152,6 +158,5 @@ def _finish(partial: View, combine: str, result: View) -> list[Launch]:
         return loop.launches()
     total = result if partial.dtype == result.dtype else View.fresh(result.shape, partial.dtype)
     loop.reduce(loop.load(partial), combine, (0,), total)
-    return loop.launches(divisible=False) + (
-        [] if total is result else _finish(total, combine, result)
-    )
+    launches = loop.launches(divisible=False)
+    return launches if total is result else launches + _finish(total, combine, result)

@@ -139,3 +139,9 @@ def is_native(node: Node) -> bool:
 def input_dtypes(name: str, dtype: DType, count: int) -> list[DType]:
     """What each input of an instruction is converted to."""
     return [BOOL, dtype, dtype] if name == "Where" else [dtype] * count
+
+
+def vector_code(name: str, *arguments: Any) -> Any:
+    """Write the code of an instruction, and give its result."""
+    _, write = INSTRUCTIONS[name]
+    return write(*arguments)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,12 +35,8 @@ class View(NamedTuple):
     @classmethod
     def fresh(cls, shape: Shape, dtype: DType) -> "View":
         """A contiguous array in a new buffer."""
-        return cls(
-            Buffer(math.prod(shape) * dtype.itemsize),
-            dtype,
-            shape,
-            contiguous(shape, dtype.itemsize),
-        )
+        buffer = Buffer(math.prod(shape) * dtype.itemsize)
+        return cls(buffer, dtype, shape, contiguous(shape, dtype.itemsize))
 
     @property
     def is_contiguous(self) -> bool:
@@ -99,6 +96,11 @@ class View(NamedTuple):
         return self._replace(shape=shape, offset=self.offset - before, window=window)
 
 
+def ceil_div(a: int, b: int) -> int:
+    """How many pieces of length `b` it takes to cover `a`."""
+    return -(-a // b)
+
+
 @functools.lru_cache(4096)
 def contiguous(shape: Shape, itemsize: int) -> Shape:
     """The strides of an array in C order."""
@@ -112,13 +114,13 @@ def _phantom(shape: Shape, strides: Shape, dtype: DType) -> Any:
 
 
 def merged_axes(
-    shape: Shape, strides: list[Shape], fixed: set[int] | None = None
+    shape: Shape, strides: list[Shape], fixed: Set[int] = frozenset()
 ) -> list[tuple[int, int]]:
     """The fewest loops that cover a shape, as (length, the axis whose strides it steps by).
 
     Neighbouring axes merge where every operand runs straight on from one to the other.
     """
-    fixed, loops = fixed or set(), []  # type: ignore[var-annotated]
+    loops: list[tuple[int, int]] = []
     for axis, length in enumerate(shape):
         if length == 1:
             continue

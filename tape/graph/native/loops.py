@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from gradtape.graph.native.instructions import INSTRUCTIONS, input_dtypes, neutral
+from gradtape.graph.native.instructions import input_dtypes, neutral, vector_code
 from gradtape.graph.native.ir import BOOL, INT64, Code, DType, Vector
 from gradtape.graph.native.machine import VECTOR_BYTES
 from gradtape.ops.op import Shape
@@ -31,7 +31,7 @@ class Write(NamedTuple):
 
     instruction: int
     operand: int
-    combine: str | None = None
+    combine: str = ""  # the name of an instruction
     reduces: bool = False  # the operand starts out neutral, rather than as it is
 
 
@@ -81,12 +81,10 @@ class LoopKernel(NamedTuple):
         if strides[0]:  # this task's part of the result
             start, stop = (code.emit(f"mul i64 {x}, {strides[0]}") for x in (start, stop))
         else:
-            start, stop = (
-                0,
-                max([dtype.itemsize, *[n * s for n, s in zip(self.shape, strides, strict=True)]]),
-            )
+            extents = [n * stride for n, stride in zip(self.shape, strides, strict=True)]
+            start, stop = 0, max(dtype.itemsize, *extents)
         lanes = math.gcd(self.lanes, (strides[0] or stop) // dtype.itemsize)
-        value = code.constant(neutral(str(write.combine), dtype), dtype, lanes)
+        value = code.constant(neutral(write.combine, dtype), dtype, lanes)
         with code.loop(start, stop, lanes * dtype.itemsize) as offset:
             code.store(value, code.advance(pointer, offset), dtype.itemsize, lanes)
 
@@ -97,11 +95,13 @@ class LoopKernel(NamedTuple):
         if level == len(self.shape) - 1:
             return self._row(code, pointers, indices, start, stop)
         with code.loop(start, stop) as index:
-            moved = [
-                code.advance(p, index, x.strides[level])
-                for p, x in zip(pointers, self.operands, strict=True)
-            ]
+            moved = self._moved(code, pointers, index, level)
             self._nest(code, moved, [*indices, index], 0, self.shape[level + 1])
+
+    def _moved(self, code: Code, pointers: list[str], index: Any, level: int) -> list[str]:
+        """The operands' pointers after so many turns of one level."""
+        pairs = zip(pointers, self.operands, strict=True)
+        return [code.advance(pointer, index, operand.strides[level]) for pointer, operand in pairs]
 
     def _row(
         self, code: Code, pointers: list[str], indices: list[Any], start: Any, stop: Any
@@ -112,14 +112,11 @@ class LoopKernel(NamedTuple):
         totals = []
         for write in along:
             dtype = self.operands[write.operand].dtype
-            totals.append(code.constant(neutral(str(write.combine), dtype), dtype, lanes))
+            totals.append(code.constant(neutral(write.combine, dtype), dtype, lanes))
 
         def run(first: Any, end: Any, count: int) -> None:
             with code.loop(first, end, lanes, totals) as index:
-                here = [
-                    code.advance(p, index, x.strides[-1])
-                    for p, x in zip(pointers, self.operands, strict=True)
-                ]
+                here = self._moved(code, pointers, index, level=-1)
                 values = self._compute(code, here, [*indices, index], count)
                 for write in self.writes:
                     value = values[write.instruction].cast(self.operands[write.operand].dtype)
@@ -127,12 +124,10 @@ class LoopKernel(NamedTuple):
                         self._put(code, write, value, here[write.operand], count)
                         continue
                     i = along.index(write)
-                    combined = INSTRUCTIONS[str(write.combine)][1](totals[i], value)
-                    totals[i] = (
-                        combined
-                        if count == lanes
-                        else (code.counting(lanes) < count).select(combined, totals[i])
-                    )
+                    combined = vector_code(write.combine, totals[i], value)
+                    if count != lanes:  # the lanes beyond the row's end keep their totals
+                        combined = (code.counting(lanes) < count).select(combined, totals[i])
+                    totals[i] = combined
 
         whole = length - length % lanes
         if whole:
@@ -141,17 +136,15 @@ class LoopKernel(NamedTuple):
             run(whole, stop, length - whole)
         for write, total in zip(along, totals, strict=True):
             while (half := total.lanes // 2) > 0:
-                total = INSTRUCTIONS[str(write.combine)][1](
-                    total.shuffled(range(half)), total.shuffled(range(half, 2 * half))
-                )
+                low, high = total.shuffled(range(half)), total.shuffled(range(half, 2 * half))
+                total = vector_code(write.combine, low, high)
             self._put(code, write, total, pointers[write.operand], 1)
 
     def _put(self, code: Code, write: Write, value: Vector, pointer: str, count: int) -> None:
         stride = self.operands[write.operand].strides[-1]
         if write.combine and (self._revisits(write) or not write.reduces):
-            value = INSTRUCTIONS[write.combine][1](
-                code.load(pointer, value.dtype, stride, value.lanes, count), value
-            )
+            present = code.load(pointer, value.dtype, stride, value.lanes, count)
+            value = vector_code(write.combine, present, value)
         code.store(value, pointer, stride, count)
 
     def _compute(
@@ -161,28 +154,17 @@ class LoopKernel(NamedTuple):
         values: list[Vector] = []
         for name, dtype, arguments in self.body:
             if name == "constant":
-                values.append(
-                    code.constant(
-                        float.fromhex(arguments[0]) if dtype.kind == "f" else arguments[0],
-                        dtype,
-                        lanes,
-                    )
-                )
+                number = float.fromhex(arguments[0]) if dtype.kind == "f" else arguments[0]
+                value = code.constant(number, dtype, lanes)
             elif name == "load":
-                operand = self.operands[arguments[0]]
+                operand, pointer = self.operands[arguments[0]], pointers[arguments[0]]
                 mask = self._inside(code, operand.window, indices) if operand.window else None
-                values.append(
-                    code.load(
-                        pointers[arguments[0]], dtype, operand.strides[-1], lanes, count, mask
-                    )
-                )
+                value = code.load(pointer, dtype, operand.strides[-1], lanes, count, mask)
             else:
                 wanted = input_dtypes(name, dtype, len(arguments))
-                values.append(
-                    INSTRUCTIONS[name][1](
-                        *[values[i].cast(to) for i, to in zip(arguments, wanted, strict=True)]
-                    )
-                )
+                inputs = [values[i].cast(to) for i, to in zip(arguments, wanted, strict=True)]
+                value = vector_code(name, *inputs)
+            values.append(value)
         return values
 
     def _inside(

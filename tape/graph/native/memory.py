@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Iterable, Sequence
 
-from gradtape.graph.native.layout import Buffer
+from gradtape.graph.native.layout import Buffer, ceil_div
 
 _ALIGNMENT = 64
 
@@ -32,7 +32,7 @@ def plan_arena(
 
 
 def _padded(buffer: Buffer) -> int:
-    return -(-max(buffer.nbytes, 1) // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(max(buffer.nbytes, 1), _ALIGNMENT) * _ALIGNMENT
 
 
 class _Arena:

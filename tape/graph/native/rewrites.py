@@ -10,168 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from gradtape.ops.convolution import output_size
+from gradtape.graph.native import products
+from gradtape.graph.native.extra_ops import ADD_ROWS, PLACE, TAKE_ROWS
 from gradtape.ops.dispatch import apply
 from gradtape.ops.index import ARRAY
 from gradtape.ops.indexing import scatter, split_pieces
 from gradtape.ops.listeners import current
-from gradtape.ops.op import Array, Op, Shape
+from gradtape.ops.op import Array, Shape
 
-_BLAS_WORK = 2**28  # multiplications in one product, from which it is left to BLAS
-_DEPTH = 1024  # terms of one sum in a tile; longer ones fall out of the cache, and drift
+_FLOAT32_ROWS = 4096  # that may be added to a table one by one before rounding shows
 _FEW_PIECES = 8
 _SMALL = 4096  # elements, below which extra passes cost less than a call of NumPy
-
-# Ops that exist only here. Their kernels say what they mean, and serve constant folding.
-# Only a loop can read the result of Place, so it always goes into an addition.
-
-
-def _place(x: Array, shape: Shape, corner: Shape) -> Array:
-    return np.pad(
-        x, [(start, n - start - m) for start, n, m in zip(corner, shape, x.shape, strict=True)]
-    )
-
-
-def window_strides(strides: Shape, stride: Shape, dilation: Shape) -> Shape:
-    """The strides of the axes (image, row, column, row in window, column in window, channel)."""
-    image, row, column, channel = strides
-    return (
-        image,
-        row * stride[0],
-        column * stride[1],
-        row * dilation[0],
-        column * dilation[1],
-        channel,
-    )
-
-
-def _windows(x: Array, shape: Shape, stride: Shape, dilation: Shape) -> Array:
-    return as_strided(x, shape, window_strides(x.strides, stride, dilation))
-
-
-def _contracted_shape(a: Shape, b: Shape, batch: int, summed: int) -> Shape:
-    return a[: len(a) - summed] + b[-1:]
-
-
-def _contract(a: Array, b: Array, batch: int, summed: int) -> Array:
-    left = a.reshape(*a.shape[:batch], -1, math.prod(a.shape[a.ndim - summed :]))
-    product = left @ b.reshape(*b.shape[:batch], -1, b.shape[-1])
-    return product.reshape(_contracted_shape(a.shape, b.shape, batch, summed))
-
-
-def _add_rows(values: Array, rows: Array, shape: Shape) -> Array:
-    total = np.zeros(shape, values.dtype)
-    np.add.at(total, rows, values)
-    return total
-
-
-PLACE = Op("Place", _place, "linear", shape=lambda _, shape, corner: shape)
-WINDOWS = Op("Windows", _windows, "linear", shape=lambda _, shape, **attrs: shape)
-TAKE_ROWS = Op(
-    "TakeRows",
-    lambda table, rows: table[rows],
-    "linear",
-    shape=lambda table, rows: rows + table[1:],
-)
-ADD_ROWS = Op("AddRows", _add_rows, "linear", shape=lambda *_, shape: shape)
-CONTRACT = Op("Contract", _contract, "multilinear", shape=_contracted_shape)
-
-
-def _contracted(a: Array, b: Array, batch: int, summed: int) -> Array:
-    dtype = np.result_type(a.dtype, b.dtype)
-    if dtype.kind != "f":
-        return None
-    return apply(CONTRACT, (a.astype(dtype), b.astype(dtype)), {"batch": batch, "summed": summed})
-
-
-def _matmul(a: Array, b: Array) -> Array:
-    if a.dtype.kind != "f" or b.dtype.kind != "f":
-        return None
-    depth, columns = a.shape[-1], b.shape[-1] if b.ndim > 1 else 1
-    rows = math.prod(a.shape[:-1] if b.ndim <= 2 else a.shape[-2:-1])
-    if rows * depth * columns >= _BLAS_WORK or (
-        min(rows, columns) == 1 and rows * depth * columns >= 2**20
-    ):
-        return None
-    if b.ndim == 1:
-        return np.sum(a * b, -1)
-    if a.ndim == 1:
-        return np.sum(a[:, None] * b, -2)
-    if depth == 1:
-        return a * b
-    if columns == 1:
-        return np.sum(a * b.mT, -1, keepdims=True)
-    if depth > _DEPTH and a.ndim == b.ndim == 2:
-        # A long sum goes in parts, which also gives the threads something to share.
-        part = max(n for n in range(1, _DEPTH // 4 + 1) if depth % n == 0)
-        if part < 32 or rows * columns > 2**16:
-            return None
-        a = a.reshape(rows, -1, part).transpose(1, 0, 2)
-        return _contracted(a, b.reshape(-1, part, columns), 1, 1).sum(0)
-    if depth > _DEPTH:
-        return None
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
-    if batch:
-        a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
-    return _contracted(a, b, len(batch), 1)
-
-
-def _patches(x: Array, window: Shape, stride: Shape, padding: Any, dilation: Shape) -> Array:
-    (top, bottom), (left, right) = padding
-    count, height, width, channels = x.shape
-    size = output_size((height, width), window, stride, padding, dilation)
-    if top or bottom or left or right:
-        shape = count, top + height + bottom, left + width + right, channels
-        x = apply(PLACE, (x,), {"shape": shape, "corner": (0, top, left, 0)}) + 0.0
-    shape6 = (count, *size, *window, channels)
-    return apply(WINDOWS, (x,), {"shape": shape6, "stride": stride, "dilation": dilation})
-
-
-def _conv2d(x: Array, kernel: Array, groups: int, **geometry: Any) -> Array:
-    return (
-        None if groups > 1 else _contracted(_patches(x, kernel.shape[:2], **geometry), kernel, 0, 3)
-    )
-
-
-def _conv2d_kernel(x: Array, grad: Array, shape: Shape, groups: int, **geometry: Any) -> Array:
-    if groups > 1:
-        return None
-    # A few images at a time, so that they stay in the cache while the tiles go over them.
-    pixels, count = grad.shape[1] * grad.shape[2], len(x)
-    together = max(
-        n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * pixels <= _DEPTH // 2)
-    )
-    # A large image goes in bands of rows, since one long float32 sum drifts.
-    height, width = grad.shape[1:3]
-    band = max(
-        n for n in range(1, height + 1) if height % n == 0 and (n == 1 or n * width <= 4 * _DEPTH)
-    )
-    if count // together * height // band * math.prod(shape) > 4 * (x.size + grad.size):
-        return None  # the partial sums would outweigh the images
-    patches = _patches(x, shape[:2], **geometry)
-    parts = count // together, together, height // band, band, width
-    patches = patches.reshape(*parts, *shape[:3]).transpose(0, 2, 5, 6, 7, 1, 3, 4)
-    return _contracted(patches, grad.reshape(*parts, -1).swapaxes(1, 2), 2, 3).sum((0, 1))
-
-
-def _conv2d_input(
-    grad: Array,
-    kernel: Array,
-    shape: Shape,
-    stride: Shape,
-    padding: Any,
-    dilation: Shape,
-    groups: int,
-) -> Array:
-    """With stride 1, this is a convolution with the kernel turned round."""
-    reach = [gap * (n - 1) for gap, n in zip(dilation, kernel.shape, strict=False)]
-    rest = [(n - before, n - after) for n, (before, after) in zip(reach, padding, strict=True)]
-    if stride != (1, 1) or min(map(min, rest)) < 0:
-        return None
-    turned = kernel[::-1, ::-1].transpose(0, 1, 3, 2)
-    return _conv2d(grad, turned, groups, stride=stride, padding=rest, dilation=dilation)
 
 
 def _checked_rows(indices: Array, count: int) -> Array:
@@ -191,7 +41,9 @@ def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
     pieces = list(split_pieces(inputs, indices))
     if not shape or inputs[0].dtype.kind != "f":
         return None
-    if indices == ((ARRAY,),) and (inputs[1].size <= 4 * _DEPTH or inputs[0].dtype == np.float64):
+    if indices == ((ARRAY,),) and (
+        inputs[1].size <= _FLOAT32_ROWS or inputs[0].dtype == np.float64
+    ):
         values, rows = inputs[0].reshape(inputs[1].size, -1), _checked_rows(inputs[1], shape[0])
         return apply(ADD_ROWS, (values, rows), {"shape": (shape[0], values.shape[1])}).reshape(
             shape
@@ -330,9 +182,9 @@ def _holds_nan(*values: Array) -> Array:
 
 REWRITES: dict[str, Callable[..., Any]] = {
     "Center": _center,
-    "Conv2D": _conv2d,
-    "Conv2DInput": _conv2d_input,
-    "Conv2DKernel": _conv2d_kernel,
+    "Conv2D": products.conv2d,
+    "Conv2DInput": products.conv2d_input,
+    "Conv2DKernel": products.conv2d_kernel,
     "CrossEntropy": _cross_entropy,
     "GetItem": _get_rows,
     "HoldsNaN": _holds_nan,
@@ -340,7 +192,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "LogSoftmax": _log_softmax,
     "LogSoftmaxGradient": _log_softmax_gradient,
     "LogSumExp": _logsumexp,
-    "MatMul": _matmul,
+    "MatMul": products.matmul,
     "Norm": _norm,
     "Power": _power,
     "Roll": _roll,

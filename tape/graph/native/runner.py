@@ -25,6 +25,8 @@ from gradtape.ops.matmul import matmul_into
 _WORTH_WAKING = 8  # pieces of work that threads could share
 _CALL = 5000  # bytes that can be copied in the time of one small NumPy call
 _COPIED = 4096  # bytes; a smaller result is quicker to copy out of the arena
+_PLACE_BYTES = 16  # an operand's slot and offset
+_ROW_BYTES = 32  # a kernel's address, operands, tasks and grain
 
 
 class _Run(NamedTuple):
@@ -107,12 +109,8 @@ class Runner:
         for dtype, positions in scalars.items():
             pack = View.fresh((len(positions),), dtype)
             self._packs.append((pack, picker(positions)))
-            views.update(
-                {
-                    i: View(pack.buffer, dtype, (), (), n * dtype.itemsize)
-                    for n, i in enumerate(positions)
-                }
-            )
+            for n, i in enumerate(positions):
+                views[i] = View(pack.buffer, dtype, (), (), n * dtype.itemsize)
         return [views[i] for i in range(len(graph.inputs))]
 
     def _link(self, steps: list[Launch | Outside]) -> list[_Run | Outside]:
@@ -126,7 +124,7 @@ class Runner:
         rows, operands = [], self._operands.ctypes.data
         for kernel, views, tasks, grain in launches:
             rows.append((self._code[kernel].address, operands, tasks, grain))
-            operands += 16 * len(views)
+            operands += _PLACE_BYTES * len(views)
         self._table = np.array(rows, np.int64)
 
         plan: list[_Run | Outside] = []
@@ -134,11 +132,10 @@ class Runner:
         for kind, group in itertools.groupby(steps, type):
             members: list[Any] = list(group)
             if kind is Launch:
-                members = [
-                    _Run(row, row + 32 * len(members), any(x.tasks > x.grain for x in members))
-                ]
-                row = members[0].stop
-            plan += members
+                start, row = row, row + _ROW_BYTES * len(members)
+                plan.append(_Run(start, row, any(x.tasks > x.grain for x in members)))
+            else:
+                plan += members
         return plan
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
@@ -156,14 +153,12 @@ class Runner:
             or runtime.bind_and_run(id(arrays), space.plan, None) >= 0
         ):
             arrays = self._run_with_care(space, arrays)
-        results = [
-            arrays[take]
-            if type(take) is int
-            else take(arrays)
-            if type(take) is functools.partial
-            else take()
-            for take in space.takes
-        ]
+        results = []
+        for take in space.takes:
+            if type(take) is int:
+                results.append(arrays[take])
+            else:
+                results.append(take(arrays) if type(take) is functools.partial else take())
         idle.append(space)
         if not self._required:
             return results
@@ -250,7 +245,6 @@ def _call_kernel(node: Node, arrays: list[Any]) -> None:
         node.op.kernel(*inputs, out=tuple(outputs))
     else:
         results = run_kernel(node.op, inputs, node.attrs)
-        for output, result in zip(
-            outputs, results if isinstance(results, tuple) else [results], strict=True
-        ):
+        results = results if isinstance(results, tuple) else [results]
+        for output, result in zip(outputs, results, strict=True):
             output[...] = expect(result, output.shape, output.dtype)

@@ -10,10 +10,10 @@ import numpy as np
 
 from gradtape.graph.graph import Graph, Node, Value
 from gradtape.graph.native.contraction import contraction
+from gradtape.graph.native.extra_ops import window_strides
 from gradtape.graph.native.fusion import Launch, Loop
 from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
 from gradtape.graph.native.layout import View
-from gradtape.graph.native.rewrites import window_strides
 from gradtape.graph.native.rows import RowsKernel
 from gradtape.ops.index import ARRAY
 from gradtape.ops.op import Shape
@@ -21,6 +21,7 @@ from gradtape.ops.values import compact
 
 _VIEWS = {"Reshape", "Transpose", "BroadcastTo", "GetItem", "Place", "Windows"}
 _ASSEMBLIES = {"Concatenate", "Stack", "Scatter", "SetItem"}
+_SCHEDULED = {*_VIEWS, *_ASSEMBLIES, "Contract", "TakeRows", "AddRows"}
 
 
 class Outside(NamedTuple):
@@ -33,21 +34,11 @@ class Outside(NamedTuple):
 def moves_data(node: Node) -> bool:
     """Whether the schedule itself can run this node: as a view, as copies or as a contraction."""
     name = node.op.name
-    if (
-        name not in _VIEWS
-        and name not in _ASSEMBLIES
-        and name not in ("Contract", "TakeRows", "AddRows")
-    ):
+    if name not in _SCHEDULED or (name == "Scatter" and node.outputs[0].dtype == bool):
         return False
-    entries = [
-        entry
-        for index in node.attrs.get("indices", [node.attrs.get("index", ())])
-        for entry in index
-    ]
-    is_basic = not any(entry is ARRAY or type(entry) is bool for entry in entries)
-    return (
-        is_basic and is_native(node) and not (name == "Scatter" and node.outputs[0].dtype == bool)
-    )
+    indices = node.attrs.get("indices", [node.attrs.get("index", ())])
+    is_basic = not any(x is ARRAY or type(x) is bool for index in indices for x in index)
+    return is_basic and is_native(node)
 
 
 class Schedule:
@@ -185,7 +176,7 @@ class Schedule:
                     self._close(home.shape)
         for i, part in parts.items():
             loop, (argument,) = self._join(part.shape, [node.inputs[i]])
-            loop.store(argument, part, "Add" if name == "Scatter" else None)
+            loop.store(argument, part, "Add" if name == "Scatter" else "")
             self._close(part.shape)
 
     def _fill_with_zeros(self, view: View) -> None:

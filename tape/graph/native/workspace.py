@@ -64,12 +64,8 @@ def _taken(view: View, as_number: bool, arrays: tuple[Any, ...]) -> Any:
 
 def _in_slot(view: View, arrays: tuple[Any, ...]) -> Any:
     whole = arrays[view.buffer.slot - 1]
-    if (view.shape, view.strides, view.offset, view.dtype) == (
-        whole.shape,
-        whole.strides,
-        0,
-        whole.dtype,
-    ):
+    same_layout = view.shape == whole.shape and view.strides == whole.strides and not view.offset
+    if same_layout and view.dtype == whole.dtype:
         return whole
     if whole.flags.c_contiguous:
         return _within(whole, view, 0)
