@@ -13,7 +13,7 @@ help:
 	@echo "make demo    train a classifier on handwritten digits"
 	@echo "make test    run the tests (ARGS goes to pytest)"
 	@echo "make lint    check formatting, types and the order of imports between layers"
-	@echo "make docs    regenerate docs/ops.md"
+	@echo "make docs    regenerate docs/ops.md and the type stubs"
 	@echo "make bench   time gradtape against its peers (try ARGS=--help)"
 	@echo "make clean   remove the environments and everything built"
 
@@ -31,6 +31,7 @@ lint: .venv-dev/sources
 
 docs: .venv-dev/sources
 	.venv-dev/bin/python -m docs.ops_page > docs/ops.md
+	.venv-dev/bin/python -m docs.stubs
 
 bench: .venv-bench/sources
 	@.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -20,6 +20,7 @@ _WIDE = 512  # elements in a slice, from which a loop over slices beats NumPy's 
 
 
 def accumulate_kernel(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = False) -> Array:
+    """Running totals along an axis, by a ufunc; from the far end if `reverse`."""
     if x.dtype.kind not in "fc":
         dtype = ufunc.reduce(np.zeros(1, x.dtype)).dtype  # small integers widen
     else:

@@ -81,7 +81,12 @@ def power(x: Array, y: Array) -> Array:
 
 
 IMPLEMENTATIONS[np.power] = power
-positive = implements(np.positive)(identity)
+
+
+@implements(np.positive)
+def positive(x: Array, /) -> Array:
+    """The same values, as `+x` gives them."""
+    return identity(x)
 
 
 def _sech_squared(x: Array) -> Array:

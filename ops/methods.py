@@ -99,12 +99,18 @@ def choose(self: Tensor, *choices: Any, mode: str = "raise") -> Array:
     return np.choose(self, choices[0] if len(choices) == 1 else choices, mode=mode)  # type: ignore[call-overload]
 
 
+def compress(self: Tensor, condition: Array, axis: int | None = None) -> Array:
+    """The slices along an axis for which the condition holds."""
+    return np.compress(condition, self, axis)
+
+
 def _in_place(name: str, rewrite: str) -> Method:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             f"t.{name}() would change a tensor, which is immutable. Write t = {rewrite}."
         )
 
+    method.__name__, method.__doc__ = name, f"Refused, as tensors are immutable. Use `{rewrite}`."
     return method
 
 
@@ -150,7 +156,7 @@ _METHODS: dict[str, Any] = {
     "copy": copy,
     "read_value": copy,
     "flatten": shapes.ravel,
-    "compress": lambda self, condition, axis=None: np.compress(condition, self, axis),
+    "compress": compress,
     "T": property(shapes.transpose, doc="The tensor with its axes reversed."),
     "mT": property(lambda self: shapes.swapaxes(self, -1, -2), doc="Each matrix transposed."),
     "real": property(elementwise.real),

@@ -153,6 +153,7 @@ def mean(
 def extreme(
     reduce: Any, combine: Any, a: Array, axis: Any, keepdims: bool, initial: Array, mask: Array
 ) -> Array:
+    """`max` or `min`, given the op that reduces and the op that picks between two."""
     a = operand(a)
     axes, keepdims = as_axes(axis, a.ndim), bool(keepdims)
     if initial is None:

@@ -2,13 +2,16 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from gradtape.ops.listeners import OPEN, Exit, current
 from gradtape.ops.op import Array, Shape
+
+if TYPE_CHECKING:
+    from gradtape.ops.indexing import Updates
 
 # Ids are never reused, unlike id(), so a record cannot mistake a new tensor for a dead one.
 next_id = itertools.count(1).__next__
@@ -159,28 +162,26 @@ class Tensor:
 
     if TYPE_CHECKING:
         # methods.py supplies these: they are built from ops, which are built from tensors.
-        Operator = Callable[..., "Tensor"]
-        __add__: ClassVar[Operator]
-        __radd__: ClassVar[Operator]
-        __sub__: ClassVar[Operator]
-        __rsub__: ClassVar[Operator]
-        __mul__: ClassVar[Operator]
-        __rmul__: ClassVar[Operator]
-        __truediv__: ClassVar[Operator]
-        __rtruediv__: ClassVar[Operator]
-        __pow__: ClassVar[Operator]
-        __rpow__: ClassVar[Operator]
-        __matmul__: ClassVar[Operator]
-        __rmatmul__: ClassVar[Operator]
-        __neg__: ClassVar[Operator]
-        __abs__: ClassVar[Operator]
-        __lt__: ClassVar[Operator]
-        __le__: ClassVar[Operator]
-        __gt__: ClassVar[Operator]
-        __ge__: ClassVar[Operator]
-        __getitem__: ClassVar[Operator]
+        def _unary(self) -> "Tensor": ...
+        def _binary(self, other: Array, /) -> "Tensor": ...
+        def _method(self, *args: Any, **kwargs: Any) -> Any: ...
 
-        def __getattr__(self, name: str) -> Any: ...
+        __neg__ = __pos__ = __abs__ = __invert__ = _unary
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
+        __pow__ = __matmul__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+        __rpow__ = __rmatmul__ = __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = _binary
+        __eq__ = __ne__ = __contains__ = __divmod__ = __rdivmod__ = __round__ = _method
+        all = any = argmax = argmin = argpartition = argsort = astype = choose = clip = _method
+        compress = conj = conjugate = copy = cumprod = cumsum = diagonal = dot = flatten = _method
+        max = mean = min = nonzero = prod = ravel = read_value = repeat = reshape = round = _method
+        searchsorted = squeeze = std = sum = swapaxes = take = trace = transpose = var = _method
+        T: "Tensor"
+        mT: "Tensor"
+        real: "Tensor"
+        imag: "Tensor"
+        at: "Updates"
 
 
 def wrap(value: Any, tensor_id: int = NO_ID) -> Tensor:

@@ -38,8 +38,21 @@ arctan2 = ufunc_op("Arctan2", np.arctan2)
 arcsinh = ufunc_op("Arcsinh", np.arcsinh)
 arccosh = ufunc_op("Arccosh", np.arccosh)
 arctanh = ufunc_op("Arctanh", np.arctanh)
-degrees = implements(np.rad2deg)(ufunc_op("Degrees", np.degrees))
-radians = implements(np.deg2rad)(ufunc_op("Radians", np.radians))
+degrees = ufunc_op("Degrees", np.degrees)
+radians = ufunc_op("Radians", np.radians)
+
+
+@implements(np.rad2deg)
+def rad2deg(x: Array, /) -> Array:
+    """Angles in radians, as degrees."""
+    return degrees(x)
+
+
+@implements(np.deg2rad)
+def deg2rad(x: Array, /) -> Array:
+    """Angles in degrees, as radians."""
+    return radians(x)
+
 
 copysign = ufunc_op("CopySign", np.copysign)
 heaviside = ufunc_op("Heaviside", np.heaviside)

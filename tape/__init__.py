@@ -1,7 +1,7 @@
 """Automatic differentiation of plain NumPy, with a gradient tape."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
@@ -26,6 +26,29 @@ from gradtape.transforms.jacobian import hessian, jacobian
 from gradtape.transforms.recompute import recompute_grad
 from gradtape.transforms.reverse import grad, hvp, value_and_grad, vjp
 from gradtape.transforms.vmap import vmap
+
+if TYPE_CHECKING:  # what `__getattr__` loads, spelled out for editors and type checkers
+    from gradtape import distribute as distribute
+    from gradtape import fft as fft
+    from gradtape import gradcheck as gradcheck
+    from gradtape import linalg as linalg
+    from gradtape import nn as nn
+    from gradtape import optim as optim
+    from gradtape import random as random
+    from gradtape import special as special
+    from gradtape.checkpoints import load as load
+    from gradtape.checkpoints import save as save
+    from gradtape.explain import profile as profile
+    from gradtape.gradcheck import GradientCheckError as GradientCheckError
+    from gradtape.gradcheck import check_gradient as check_gradient
+    from gradtape.graph.function import function as function
+    from gradtape.graph.inference import TensorSpec as TensorSpec
+    from gradtape.graph.inference import infer_shapes as infer_shapes
+    from gradtape.ops.segments import segment_max as segment_max
+    from gradtape.ops.segments import segment_mean as segment_mean
+    from gradtape.ops.segments import segment_sum as segment_sum
+    from gradtape.ops.windows import sliding_window_view as sliding_window_view
+    from gradtape.twins import *  # noqa: F403
 
 __all__ = [
     "ForwardAccumulator",

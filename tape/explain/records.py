@@ -183,7 +183,7 @@ def _gather_notes(tape: Tape, stored: Iterable[ForwardOperation], known: Iterabl
     notes = getattr(tape, "notes", Notes()).copy()
     frame = users_frame()
     notes.look_around(tape, frame, DEEP)
-    if frame.f_back:  # a helper that shows a tape seldom has names for all that is on it
+    if frame.f_back:  # a function that shows a tape seldom has names for all that is on it
         notes.look_around(tape, users_frame(frame.f_back), DEEP)
     for variable, ids in tape.variables.items():
         if variable.name:

@@ -109,6 +109,7 @@ def _is_computed(leaf: Any) -> bool:
 
 
 def as_array(value: Any) -> Any:
+    """A copy as NumPy would return it: an array, or a scalar if it has no axes."""
     return np.array(value)[()] if np.ndim(value) == 0 else np.array(value)
 
 
