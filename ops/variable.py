@@ -149,7 +149,7 @@ def assign_together(variables: Iterable[Variable], pairs: Iterable[tuple[Variabl
 
 def swap_in(variables: Iterable[Variable], snapshots: Iterable[Tensor]) -> None:
     """Give variables new values, in one call that runs no Python code for Ctrl-C to stop."""
-    list(map(Variable._snapshot.__set__, variables, snapshots))  # type: ignore[misc]  # type: ignore[attr-defined]
+    list(map(Variable._snapshot.__set__, variables, snapshots))  # type: ignore[misc, attr-defined]
 
 
 def locks_of(variables: Iterable[Variable]) -> list[Any]:
