@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import numpy as np
+from support import assert_close
 
 import gradtape as gt
 from gradtape.graph import hot
@@ -99,3 +100,18 @@ def laid_out(rng, x):
     view = view[tuple(map(slice, x.shape))]
     view[...] = x
     return view
+
+
+def assert_same_calls(f, calls):
+    """Compile `f`, and compare it with `f` on each tuple of arguments."""
+    compiled = gt.function(f)
+    for args in calls:
+        got, want = compiled(*args), f(*args)
+        assert nest.structure(got) == nest.structure(want)
+        for a, b in zip(nest.flatten(got), nest.flatten(want), strict=True):
+            assert (type(a), getattr(a, "dtype", None)) == (type(b), getattr(b, "dtype", None))
+            if isinstance(b, str | int | None):
+                assert a == b
+            else:
+                assert_close(a, b, rtol=1e-6)
+    return compiled

@@ -3,7 +3,6 @@
 import collections
 import copy
 import dataclasses
-import json
 import math
 import pickle
 import re
@@ -11,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from replays import assert_same_calls
 from support import assert_close, new_op
 
 import gradtape as gt
 from gradtape import nn, optim
 from gradtape.graph import function, step
-from gradtape.ops import nest
 
 X = np.array([1.0, 2.0, -3.0])
 Pair = collections.namedtuple("Pair", "first second")
@@ -26,21 +25,6 @@ Pair = collections.namedtuple("Pair", "first second")
 class Params:
     weights: np.ndarray
     rate: float = 0.5
-
-
-def assert_same_calls(f, calls):
-    """Compile `f`, and compare it with `f` on each tuple of arguments."""
-    compiled = gt.function(f)
-    for args in calls:
-        got, want = compiled(*args), f(*args)
-        assert nest.structure(got) == nest.structure(want)
-        for a, b in zip(nest.flatten(got), nest.flatten(want), strict=True):
-            assert (type(a), getattr(a, "dtype", None)) == (type(b), getattr(b, "dtype", None))
-            if isinstance(b, str | int | None):
-                assert a == b
-            else:
-                assert_close(a, b, rtol=1e-6)
-    return compiled
 
 
 OPTIMIZERS = {
@@ -116,248 +100,6 @@ def test_dataclass_trainer_and_copies():
 @gt.function
 def doubled(x):
     return 2 * x
-
-
-def test_shapes_dtypes_and_settings_choose_the_graph(back_end):
-    arrays = [X, X[:2], X.astype(np.float32), X[::-1], gt.constant(X)]
-    calls = [(x, flag) for x in arrays for flag in (True, None)] * 4
-    f = assert_same_calls(lambda x, flag: x * 2 if flag else x + 1, calls)
-    assert f.traces == 8, f.explain()
-    assert_same_calls(lambda x, n: x.astype(int) * n, [(X, n) for n in (1, True, 1.0)])
-    assert assert_same_calls(lambda x, i: x[i], [(X, slice(n)) for n in (1, 2, 1)]).replays == 1
-
-
-def test_the_order_of_a_dict_matters():
-    calls = [({"a": X, "b": -X},), ({"b": -X, "a": X},)] * 2
-    assert assert_same_calls(lambda d: np.concatenate(list(d.values())), calls).replays == 2
-
-
-def test_dataclass_arguments():
-    kind = dataclasses.make_dataclass("Scaled", [], bases=(Params,), namespace={"gain": 1.0})
-    f = gt.function(lambda p: p.weights * p.rate * p.gain)
-    for i in range(6):
-        kind.gain = 1.0 + (i > 3)
-        assert_close(f(kind(X + i, 0.1 * i)), (X + i) * 0.1 * i * kind.gain)
-    assert f.replays == 3, f.explain()
-    params = kind(X)
-    for params.gain in (3.0, 3.0, 4.0):
-        assert_close(f(params), X * 0.5 * params.gain)
-
-
-def test_changes_to_containers_reach_the_caller():
-    @gt.function
-    def update(table, items, params):
-        table["w"] = table["w"] + 1
-        items.append(len(items))
-        params.weights = params.weights * 2
-
-    table, items, params = {"w": X, "b": X}, [X], Params(X)
-    for _ in range(5):
-        update(table, items, params)
-    assert_close([table["w"], params.weights], [X + 5, X * 32])
-    assert items[0] is table["b"] is X
-    assert items[1:] == [1, 2, 3, 4, 5]
-
-
-def test_an_array_argument_cannot_be_changed_in_place():
-    @gt.function
-    def update(w):
-        w -= 1
-
-    with pytest.raises(TypeError, match="x = x - step"):
-        update(X.copy())
-
-    def accumulate(x):
-        total = x * 2
-        total += x
-        return total
-
-    assert_same_calls(accumulate, [(X,), (-X,)])
-
-
-X32 = X.astype(np.float32)
-OF_A_FLOAT = {
-    "product": lambda x, r: x * r,
-    "arithmetic": lambda x, r: (x * (1 - r) ** 2 / -r, +r % 1 + r**0.5),
-    "where": lambda x, r: np.where(x > r, x, r),
-    "clip": lambda x, r: np.clip(x, -r, r) + np.maximum(x, r),
-    "full": lambda x, r: np.full_like(x, r) * np.sqrt(r),
-    "power": lambda x, r: abs(x) ** r,
-    "comparison": lambda x, r: (x * ((r > 0) * 0.5) * min(r, 5.0), r == 7),
-    "isinstance": lambda x, r: x * r if isinstance(r, float) else x,
-    "gradient": lambda x, r: gt.grad(lambda x: np.sum(r * x**2))(x),
-    "by the float": lambda x, r: gt.grad(lambda r: np.sum(r**2 * x))(r),
-}
-
-
-@pytest.mark.parametrize("f", OF_A_FLOAT.values(), ids=OF_A_FLOAT)
-def test_a_changing_float_is_an_input(f, back_end):
-    compiled = assert_same_calls(f, [(X32, 0.1 * i) for i in range(1, 9)])
-    assert compiled.traces == 2, compiled.explain()
-
-
-def test_a_changing_float_can_be_assigned():
-    v = gt.Variable(np.float32(0))
-    f = gt.function(lambda rate: v.assign_add(rate * gt.random.bernoulli(1.0).astype(v.dtype)))
-    g = gt.function(lambda rate: v.assign_add(rate))
-    for i in range(6):
-        f(float(i)), g(float(i))
-    assert (v.item(), f.traces, g.traces) == (30, 2, 2), g.explain()
-
-
-@pytest.mark.parametrize(
-    "f",
-    [
-        lambda x, t: x / (1 - 0.9**t),
-        lambda x, t: (x * t, t + 1),
-        lambda x, t: x[t % 3],
-        lambda x, t: x * [1, 2][t % 2] if t % 5 else -x,
-    ],
-)
-def test_a_counter_is_an_input(f, back_end):
-    compiled = assert_same_calls(f, [(X32, t) for t in range(1, 30)])
-    assert compiled.replays >= 23, compiled.explain()
-
-
-NEED_THE_VALUE = {
-    "math": lambda x, n: x * math.sqrt(n),
-    "text": lambda x, n: (x, f"{n} {n:.1f} {n!r}", json.dumps(n)),
-    "type": lambda x, n: x * (type(n) in (int, float)),
-    "key": lambda x, n: x * {n: 2}[n + 0] * round(n / 3),
-    "size": lambda x, n: np.tile(x, int(n)),
-    "roll": lambda x, n: np.roll(x, int(n)),
-    "method": lambda x, n: x * n.as_integer_ratio()[0],
-    "powers": lambda x, n: (x, 2 ** (20 - n), 20**n, (25 - n) ** 0.5),
-    "huge": lambda x, n: x * 1e-30 * (n * 10**16),
-}
-
-
-@pytest.mark.parametrize("kind", [int, float])
-@pytest.mark.parametrize("f", NEED_THE_VALUE.values(), ids=NEED_THE_VALUE)
-def test_numbers_stay_numbers(f, kind, back_end):
-    numbers = [*range(1, 7), 15, 19, 21, 30, *[1000] * (f is NEED_THE_VALUE["huge"])]
-    assert_same_calls(f, [(X, kind(n)) for n in numbers])
-
-
-def test_a_number_that_python_needs_is_not_compiled_again_and_again():
-    f = assert_same_calls(NEED_THE_VALUE["math"], [(X, 0.5 * i) for i in range(50)])
-    assert f.traces == 2, f.explain()
-    assert "Python needs the value" in f.explain()
-
-
-def test_a_stand_in_that_changes_an_update_is_not_used():
-    v = gt.Variable(0.0)
-    f = gt.function(lambda n: v.assign_add(n if type(n) is float else 0.0))
-    for i in range(6):
-        f(float(i))
-    assert v.item() == 15
-
-
-@pytest.mark.parametrize(
-    ("f", "error"),
-    [
-        (lambda x, n: x.astype(np.int8) + n, OverflowError),
-        (lambda x, n: np.tile(x, 3)[n], IndexError),
-        (lambda x, n: x * (1 / (n - 300)), ZeroDivisionError),
-    ],
-)
-def test_a_number_out_of_range_raises_as_in_eager_mode(f, error, back_end):
-    compiled = assert_same_calls(f, [(X, n) for n in range(7)])
-    assert compiled.replays == 3
-    with pytest.raises(error):
-        compiled(X, 300)
-
-
-def test_only_real_numbers_are_logged():
-    log = []
-
-    @gt.function
-    def f(x, i, rate):
-        if i % 10 == 9:
-            log.append((i, rate))
-        return x * rate
-
-    for i in range(40):
-        assert_close(f(X, i, i / 2), X * i / 2)
-    assert json.dumps(log) == "[[9, 4.5], [19, 9.5], [29, 14.5], [39, 19.5]]"
-    assert f.replays >= 20, f.explain()
-
-
-def halved_until_small(x):
-    while np.max(x) > 1:
-        x = x / 2
-    return x
-
-
-def factor_or_nothing(x):
-    try:
-        np.linalg.cholesky(np.diag(x))
-    except np.linalg.LinAlgError:
-        return x * 0
-    return x
-
-
-ON_VALUES = {
-    "if": lambda x: x * 2 if x.sum() > 0 else x - 1,
-    "truth of a float": lambda x: x * 2 if np.maximum(x[0], 0) else x - 1,
-    "while": halved_until_small,
-    "max": lambda x: max(x[0], x[1]),
-    "mask": lambda x: x[x > 0],
-    "size of a mask": lambda x: x * len(x[x > 0]),
-    "unique": lambda x: x * np.unique(np.sign(x)).size,
-    "index": lambda x: x * [1, 2, 3][np.argmax(x)],
-    "count": lambda x: x * int((x > 0).sum()),
-    "except": factor_or_nothing,
-    "item": lambda x: x * x[0].item(),
-    "float": lambda x: x * math.exp(x[0]),
-    "math of an item": lambda x: x * math.exp(x[0].item()),
-    "array of items": lambda x: np.array([x[0].item(), x.item(1)]),
-    "item in a rule": gt.grad(
-        lambda x: gt.custom_gradient(lambda y: (y, lambda g: g * y.item()))(x[0])
-    ),
-    "asarray": lambda x: x * np.asarray(x),
-    "no rule": lambda x: x * np.histogram(x, 3, (-9, 9))[0],
-    "text": lambda x: f"{x[0]:.2f}",
-    "lookup": lambda x: np.arange(5.0)[(x > 0) * 2],
-    "nan": gt.grad(lambda x: np.sum(np.where(x > 0, np.sqrt(np.maximum(x, 0)), 0))),
-}
-
-
-@pytest.mark.parametrize("f", ON_VALUES.values(), ids=ON_VALUES)
-def test_python_may_look_at_values(f, back_end):
-    for arrays in ([abs(X), X, -X, 3 * X], [-abs(X), abs(X)]):
-        assert_same_calls(f, [(x,) for x in arrays * 2])
-
-
-def test_an_item_may_be_returned_or_computed_with(back_end):
-    w = gt.Variable(np.float32(1))
-
-    def f(x):
-        with gt.GradientTape() as tape:
-            loss = np.sum((w * x) ** 2)
-            scaled = loss / loss.item()
-        large = 2 * w.item() if loss.item() > 1 else 0
-        return {"loss": loss.item(), "large": large, "slope": tape.gradient(scaled, w)}
-
-    compiled = assert_same_calls(f, [(X32 * i,) for i in (1, 2, 3, 0.01, 0.02)])
-    assert compiled.traces == 2, compiled.explain()
-    text = assert_same_calls(lambda x: f"{x.sum().item():.1f}", [(X + i,) for i in range(9)])
-    assert "takes a value out of a tensor" in text.explain()
-
-
-def test_floats_in_give_plain_numbers_out():
-    assert assert_same_calls(gt.grad(lambda x: x**3), [(1.0,), (2.0,), (3.0,)]).replays == 1
-
-
-def test_each_branch_gets_a_graph():
-    f = assert_same_calls(ON_VALUES["if"], [(X + 1,), (X - 1,)] * 10)
-    assert f.traces == 2
-    assert "went another way" in f.explain()
-
-
-def test_python_may_look_at_constants():
-    table = gt.constant(X)
-    assert assert_same_calls(lambda x: x * (table * 2).numpy(), [(X,)] * 2).replays == 1
 
 
 def test_floating_point_errors_that_are_asked_for():
