@@ -122,7 +122,7 @@ def mentions(code: types.CodeType) -> Mentions:
             attributes.add(each.argval)
     matches = any(each.opname == "MATCH_CLASS" for each in instructions)
     reflects = matches or not _REFLECTION.isdisjoint(variables | attributes)
-    # pytest's rewritten asserts use helpers with names like @pytest_ar, but only once they fail.
+    # pytest's rewritten asserts call functions with names like @pytest_ar, but only once they fail.
     variables = {name for name in variables if name.isidentifier()}
     return Mentions(frozenset(variables), frozenset(attributes), frozenset(imports), reflects)
 

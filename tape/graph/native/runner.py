@@ -183,15 +183,15 @@ class Runner:
         return space
 
     def _run_with_care(self, space: Workspace, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Run with helpers, with NumPy's kernels, or on inputs that first have to be copied."""
-        helpers = runtime.helpers
-        helped: list[bool] = []
+        """Run with workers, with NumPy's kernels, or on inputs that first have to be copied."""
+        workers = runtime.workers
+        has_lock: list[bool] = []
         try:
             # In one call, so that an interrupt cannot come between taking the lock and noting it.
-            helped.extend(map(helpers.lock.acquire, [False] * self._parallel))
-            job = helpers.job if True in helped else None
+            has_lock.extend(map(workers.lock.acquire, [False] * self._parallel))
+            job = workers.job if True in has_lock else None
             if job and not self.calls_numpy:
-                helpers.wake()
+                workers.wake()
             if runtime.bind_and_run(id(arrays), space.plan, job) >= 0:
                 arrays = tuple(map(array_like, arrays, self._bound))
                 if runtime.bind_and_run(id(arrays), space.plan, job) >= 0:
@@ -199,8 +199,8 @@ class Runner:
             if self.calls_numpy:
                 self._alternate(space, arrays, job)
         finally:
-            if True in helped:
-                helpers.lock.release()
+            if True in has_lock:
+                workers.lock.release()
         return arrays
 
     @np.errstate(all="ignore")
@@ -208,11 +208,11 @@ class Runner:
         for step in self._plan:
             if isinstance(step, Outside):
                 if job and step.node.op.name == "MatMul":
-                    runtime.helpers.rest()
+                    runtime.workers.rest()
                 _call_kernel(step.node, [space.array(view, arrays) for view in step.views])
             else:
                 if job and step.parallel:
-                    runtime.helpers.wake()
+                    runtime.workers.wake()
                 runtime.run(space.slots, step.start, step.stop, job)
 
 

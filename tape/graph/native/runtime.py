@@ -1,6 +1,6 @@
 """The fixed machine code: it checks arrays, runs a table of kernels, and shares work out.
 
-Threads take tasks from a counter, so the caller never waits for a helper that is still waking up.
+Threads take tasks from a counter, so the caller never waits for a worker that is still waking up.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from gradtape.graph.native.machine import compiler, cores
 from gradtape.ops.buffers import aligned_bytes
 
 _HEADER = object.__basicsize__
-_IDLE_SPINS = 1500  # after which a helper goes back to sleep: some hundreds of microseconds
+_IDLE_SPINS = 1500  # after which a worker goes back to sleep: some hundreds of microseconds
 
 # A row of the table of steps is (kernel, operands, tasks, grain). A job is (unclaimed range,
 # pieces done, row, slots, patience), with the range as two 32-bit halves. `bind` reads the fields
@@ -84,7 +84,7 @@ done:
   ret i64 -1
 }}
 
-; Take one piece of the job and run it. The caller takes from the front and helpers from the
+; Take one piece of the job and run it. The caller takes from the front and workers from the
 ; back, so that from one loop to the next each thread tends to meet the data that it wrote.
 define internal i1 @take(ptr %job, i1 %front) nounwind {{
 start:
@@ -126,7 +126,7 @@ none:
 
 define void @run(ptr %slots, ptr %table, ptr %table.end, ptr %job) nounwind {{
 start:
-  %helped = icmp ne ptr %job, null
+  %has_job = icmp ne ptr %job, null
   %done.at = getelementptr i64, ptr %job, i64 1
   br label %next
 next:
@@ -141,7 +141,7 @@ step:
   %tasks = extractvalue {{ptr, ptr, i64, i64}} %row, 2
   %grain = extractvalue {{ptr, ptr, i64, i64}} %row, 3
   %large = icmp sgt i64 %tasks, %grain
-  %shared = and i1 %large, %helped
+  %shared = and i1 %large, %has_job
   br i1 %shared, label %post, label %alone
 alone:
   call void %kernel(ptr %slots, ptr %operands, i64 0, i64 %tasks)
@@ -217,7 +217,7 @@ declare i32 @sched_yield()
 _engine = compiler.load(
     _SOURCE.replace("sched_yield", "SwitchToThread") if os.name == "nt" else _SOURCE
 )
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_engine))  # helpers may still be in it at exit
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_engine))  # workers may still be in it at exit
 _ADDRESS = ctypes.c_void_p
 bind_and_run = ctypes.CFUNCTYPE(ctypes.c_int64, *[_ADDRESS] * 3)(
     _engine.get_function_address("bind_and_run")
@@ -227,7 +227,7 @@ _help = ctypes.CFUNCTYPE(None, _ADDRESS)(_engine.get_function_address("help"))
 _this_core = ctypes.PyDLL(None).sched_getcpu if hasattr(os, "sched_setaffinity") else None
 
 
-class Helpers:
+class Workers:
     """One thread for each further core. They serve one caller at a time, who holds `lock`."""
 
     def __init__(self) -> None:
@@ -240,7 +240,7 @@ class Helpers:
         self._bells: list[threading.Lock] | None = None
 
     def wake(self) -> None:
-        """Have the helpers look for work for a while."""
+        """Have the workers look for work for a while."""
         if self._bells is None:
             self._bells = [threading.Lock() for _ in range(cores() - 1)]
             for bell in self._bells:
@@ -260,7 +260,7 @@ class Helpers:
                 bell.release()
 
     def rest(self) -> None:
-        """Send the helpers to sleep now, because BLAS is about to use the cores."""
+        """Send the workers to sleep now, because BLAS is about to use the cores."""
         self._memory[4] = 0
 
     def _serve(self, bell: threading.Lock) -> None:
@@ -268,6 +268,6 @@ class Helpers:
             _help(self.job)
 
 
-helpers = Helpers()
+workers = Workers()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=helpers.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=workers.__init__)  # type: ignore[misc]
