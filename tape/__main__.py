@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import gradtape as gt
+from gradtape.explain import text
 from gradtape.gradcheck import check_gradient
 from gradtape.ops.dispatch import apply
 from gradtape.ops.op import OPS, Op
@@ -88,9 +89,7 @@ def _samples(op: Op) -> Iterator[tuple[Sequence[Any], dict[str, Any]]]:
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(text.table(rows, align="<" * len(rows[0])))
 
 
 if __name__ == "__main__":

@@ -116,11 +116,13 @@ def _over_basis(
                 store[start : start + step] = batcher.whole(x)._value
                 parts[:] = [wrap(store)]
     return [
-        (parts[0] if len(parts) == 1 else concatenate(parts)).reshape(space.shape + x.shape)
-        if parts
-        else None
+        _joined(parts).reshape(space.shape + x.shape) if parts else None
         for parts, x in zip(chunks, results, strict=True)
     ]
+
+
+def _joined(parts: list[Tensor]) -> Array:
+    return parts[0] if len(parts) == 1 else concatenate(parts)
 
 
 def _outputs(plan: Plan) -> list[Array]:
