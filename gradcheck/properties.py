@@ -85,8 +85,8 @@ def check_op(
 
 
 def _arity(op: Callable[..., Any]) -> int:
-    if isinstance(op, np.ufunc):
-        return op.nin
+    if isinstance(kernel := inspect.unwrap(op), np.ufunc):
+        return kernel.nin
     required = [
         each
         for each in inspect.signature(op).parameters.values()

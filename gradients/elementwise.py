@@ -103,7 +103,7 @@ derivative(
     "Where",
     None,
     lambda grad, x: select(x, grad, 0),
-    lambda grad, x: select(~x, grad, 0),
+    lambda grad, x: select(np.logical_not(x), grad, 0),
     discards=True,
 )
 

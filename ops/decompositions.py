@@ -150,6 +150,12 @@ def real_if_possible(x: Array, source: Array) -> Array:
     return x.real if source.dtype.kind != "c" and holds_everywhere(x.imag == 0) else x
 
 
+def _as_numpy_gives(values: Array, a: Array) -> Array:
+    """Newer versions of NumPy keep eigenvalues complex even where they are all real."""
+    stay_complex = np.linalg.eigvals([[1.0]]).dtype.kind == "c"
+    return values if stay_complex else real_if_possible(values, a)
+
+
 def _eigen_pairs(a: Array) -> tuple[Array, Array]:
     values, vectors = _eig(a)
     # Tied values that also share their vector move like a square root, with no slope to speak of.
@@ -164,7 +170,7 @@ def eig(a: Array) -> EigResult:
     """The eigenvalues and the right eigenvectors, of length 1."""
     a = matrices(a, "eig")
     values, vectors = _eigen_pairs(a)
-    vectors, values = no_derivative_where(vectors, tied(values)), real_if_possible(values, a)
+    vectors, values = no_derivative_where(vectors, tied(values)), _as_numpy_gives(values, a)
     return EigResult(values, vectors if values.dtype.kind == "c" else vectors.real)
 
 
@@ -172,7 +178,7 @@ def eig(a: Array) -> EigResult:
 def eigvals(a: Array) -> Array:
     """The eigenvalues, in no set order."""
     a = matrices(a, "eigvals")
-    return real_if_possible(_eigen_pairs(a)[0], a)
+    return _as_numpy_gives(_eigen_pairs(a)[0], a)
 
 
 def _svd_shapes(a: Shape, full_matrices: bool, hermitian: bool) -> list[Shape]:

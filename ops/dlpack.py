@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.tensor import NotNumbers, Tensor, as_numeric, wrap
 from gradtape.ops.values import array
 
 _CPU = (1, 0)  # DLPack's code for main memory, and its one index
@@ -22,7 +22,8 @@ def from_dlpack(source: Any, /, *, copy: bool | None = True) -> Tensor:
         )
     try:
         shared = np.from_dlpack(source)
-    except RuntimeError as error:  # how NumPy refuses a dtype or a device
+        as_numeric(shared, "It")
+    except (RuntimeError, NotNumbers) as error:  # how NumPy refuses a dtype or a device, and we do
         raise BufferError(
             f"gt.from_dlpack could not read a {type(source).__name__} ({error}). Move it to the "
             "CPU and give it a dtype that NumPy has, such as float32."

@@ -146,9 +146,9 @@ def _written_name(frame: FrameType) -> str:
 
     done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
     current = done[-1]
-    if current.opname == "STORE_SUBSCR":
+    if current.opname in ("STORE_SUBSCR", "STORE_SLICE"):
         return _ASSIGNMENT
-    if current.opname == "BINARY_SUBSCR" or current.argrepr == "[]":
+    if current.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or current.argrepr == "[]":
         return _INDEXING
     if current.argrepr == "%":
         return _FORMATTING

@@ -40,7 +40,8 @@ def cond(x: Array, p: Any = None) -> Array:
         raise np.linalg.LinAlgError(f"cond got the shape {x.shape}. Empty matrices have none.")
     with np.errstate(all="ignore"):
         if p in (None, 2, -2):
-            s = svdvals(x)
+            # LAPACK refuses a NaN. Zeros in its matrix's place give the ratio NaN all the same.
+            s = svdvals(select(np.isnan(x).any((-2, -1), keepdims=True), 0, x))
             ratio = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
         else:
             inverse = solved(x, on_diagonal(x).astype(x.dtype), strict=False)

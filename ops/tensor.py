@@ -77,6 +77,11 @@ class Tensor:
         """The bytes in all elements."""
         return self.size * self.itemsize
 
+    @property
+    def flags(self) -> Any:
+        """The layout in memory, which code asks for when it is about to use a plain array."""
+        return self._exit("Conversion to a NumPy array", "implicit").flags
+
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("len() or iteration got a 0-d tensor, which has no axis. Use .item().")

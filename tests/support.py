@@ -4,9 +4,18 @@ import contextlib
 import itertools
 
 import numpy as np
+import pytest
 
 import gradtape as gt
 from gradtape.ops import nest
+
+# Any warning fails a test, except what newer NumPy, SciPy and JAX say of their own references.
+NO_WARNINGS = pytest.mark.filterwarnings(
+    "error",
+    r"ignore:numpy\.(fix|isfortran) is deprecated:DeprecationWarning",
+    r"ignore:numpy\.dot received arrays:DeprecationWarning",
+    "ignore:Input type is incompatible with:DeprecationWarning",
+)
 
 
 def assert_close(got, want, rtol=1e-9):

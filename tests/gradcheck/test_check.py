@@ -10,10 +10,11 @@ import pytest
 import scipy.special
 from gradient_rules import M, X, Y
 from rule_ops import check_rule, op_with_rule
+from support import NO_WARNINGS
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 bad_sin = op_with_rule(np.sin, lambda g, x: -g * np.cos(x), "BadSin")
 
 

@@ -11,7 +11,7 @@ from gradient_rules import SIGNED, M, X, normal
 from rule_ops import check_case, check_rule
 from scipy.optimize import brentq
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 CASES = gradient_rules.CASES + gradient_rules.CONTRACT_CASES + harder_gradient_rules.CASES
 
 

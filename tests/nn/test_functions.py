@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from scipy import special
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 import gradtape as gt
 from gradtape import nn
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def normal(*shape):

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from samples.networks import convolution, selectors
-from support import assert_close, random_like
+from support import NO_WARNINGS, assert_close, random_like
 
 import gradtape as gt
 from gradtape import nn
 from gradtape.ops import convolution as kernels
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def normal(*shape):

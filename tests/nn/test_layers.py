@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
-from support import assert_close, random_like
+from support import NO_WARNINGS, assert_close, random_like
 
 import gradtape as gt
 from gradtape import nn
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def normal(*shape):

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
+from support import NO_WARNINGS
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 NAN, INF = np.nan, np.inf
 
 
@@ -286,3 +287,9 @@ def test_interp_has_the_slope_of_its_line_at_both_ends():
 def test_methods_that_work_in_place_name_their_rewrite(name):
     with pytest.raises(TypeError, match=f"t.{name}.*immutable. Write t = "):
         getattr(gt.constant([2.0, 1.0]), name)()
+
+
+def test_a_quantile_never_picks_an_element_of_weight_zero():
+    x = gt.constant([1.0, 2.0, 3.0, 4.0])
+    found = np.quantile(x, [0, 1], method="inverted_cdf", weights=[0, 1, 2, 0])
+    assert found.tolist() == [2.0, 3.0]

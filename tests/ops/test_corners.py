@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import NO_WARNINGS
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 CORNERS = {
     "divmod": (lambda x: divmod(x, 2)[1] + divmod(7, x)[0], np.array([5.0, -3.0])),

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 import scipy.linalg
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 linalg = np.linalg
 
 

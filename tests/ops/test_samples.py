@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from samples import SAMPLES
-from support import assert_close, inner, of_floats, random_like, weighted_gradient
+from support import NO_WARNINGS, assert_close, inner, of_floats, random_like, weighted_gradient
 
 import gradtape as gt
 from gradtape import tape
@@ -12,7 +12,7 @@ from gradtape.ops import nest
 from gradtape.ops.op import OPS
 
 jax.config.update("jax_enable_x64", True)
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 @pytest.fixture(params=SAMPLES.values(), ids=SAMPLES.keys())

@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from support import assert_close, inner, random_like
+from support import NO_WARNINGS, assert_close, inner, random_like
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def assert_linear_map_is_right(f, shape, dtype):

@@ -9,11 +9,11 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_array_equal
-from support import sum_gradient, watching
+from support import NO_WARNINGS, sum_gradient, watching
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 @pytest.mark.parametrize("make", [gt.constant, gt.array, gt.Tensor, gt.Variable])
@@ -64,12 +64,14 @@ OPERATORS = "add sub mul truediv floordiv mod pow lt le gt ge eq ne"
 @pytest.mark.parametrize("shape", [(), (2,), (30_000,)])
 def test_operators_promote_as_in_numpy(name, shape):
     operate = getattr(operator, name)
+    # In early versions of NumPy 2, `a ** 2` on arrays keeps the dtype whatever the type of the 2.
+    reference = np.power if name == "pow" else operate
     for dtype in (np.float16, np.float32, np.int8, np.int64):
         a = np.full(shape, 3, dtype)
         for other in (2, 2.0, True, np.float64(2), np.int64(2), np.uint8(2), [2], np.array(2.0)):
             for got, want in [
-                (operate(gt.constant(a), other), operate(a, other)),
-                (operate(other, gt.Variable(a)), operate(other, a)),
+                (operate(gt.constant(a), other), reference(a, other)),
+                (operate(other, gt.Variable(a)), reference(other, a)),
             ]:
                 assert type(got) is gt.Tensor
                 assert (got.dtype, got.shape) == (want.dtype, want.shape)

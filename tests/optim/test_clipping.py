@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 from gradtape.optim import clip_by_global_norm, global_norm
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def test_a_nest_keeps_its_form_its_nones_and_its_dtypes():

@@ -4,11 +4,11 @@ import copy
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def sgd(rate, momentum=0.0, nesterov=False):

@@ -102,9 +102,15 @@ def scipy_sample(name, call, *args):
     sample(f"linalg.{name}", lambda np, *args: call(gt.linalg, *args), *args, reference=reference)
 
 
+def solve_each_triangle(linalg, a, b):
+    if linalg is scipy.linalg:  # whose older versions take no stacks
+        return numpy.stack(list(map(linalg.solve_triangular, a, b)))
+    return linalg.solve_triangular(a, b)
+
+
 scipy_sample(
     "solve_triangular",
-    lambda linalg, a, b: linalg.solve_triangular(a, b),
+    solve_each_triangle,
     *(regular(2, 3, 3), normal(2, 3, 2)),
 )
 scipy_sample(

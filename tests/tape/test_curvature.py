@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support import assert_close, random_like
+from support import NO_WARNINGS, assert_close, random_like
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 linalg = np.linalg
 
 

@@ -6,11 +6,20 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import programs, quick
 from samples import SAMPLES
-from support import assert_close, inner, new_op, of_floats, random_like, sum_gradient, watching
+from support import (
+    NO_WARNINGS,
+    assert_close,
+    inner,
+    new_op,
+    of_floats,
+    random_like,
+    sum_gradient,
+    watching,
+)
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def quietly(f):

@@ -7,11 +7,11 @@ import dataclasses
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import new_op, watching
+from support import NO_WARNINGS, new_op, watching
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def test_the_record_survives_an_exception_and_recording_stops():

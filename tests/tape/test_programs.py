@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from programs import programs, quick
-from support import assert_close, inner, random_like
+from support import NO_WARNINGS, assert_close, inner, random_like
 
 import gradtape as gt
 
 jax.config.update("jax_enable_x64", True)
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 
 def gradient_of(f):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 from scipy import special, stats
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 N = 4000
 LOGITS = np.array([0.0, 1.0, -np.inf, 2.0])
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 from ways import FORWARD, REVERSE, each
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 X = np.array([1.0, 2.0, 3.0])
 
 

@@ -4,11 +4,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 import gradtape as gt
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 X = np.array([1.0, 2.0, 3.0])
 
 

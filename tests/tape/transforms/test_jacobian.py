@@ -2,13 +2,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 import gradtape as gt
 from gradtape.graph.hot import hot_tapes
 from gradtape.transforms import tape_jacobian
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 rng = np.random.default_rng(0)
 X = np.array([1.0, 2.0, 3.0])
 

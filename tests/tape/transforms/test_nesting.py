@@ -7,13 +7,13 @@ import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 from programs import programs, quick
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 from ways import FORWARD, REVERSE, SECOND, each
 
 import gradtape as gt
 
 jax.config.update("jax_enable_x64", True)
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 
 X = np.array([0.4, 1.1, 2.3])
 A = np.array([[1.0, -2.0, 0.5], [0.3, 0.0, 2.0]])

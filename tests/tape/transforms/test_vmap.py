@@ -3,12 +3,12 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import NO_WARNINGS, assert_close
 
 import gradtape as gt
 from gradtape.graph.hot import hot_tapes
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = NO_WARNINGS
 rng = np.random.default_rng(0)
 A, X = rng.normal(size=(4, 3)), np.array([1.0, 2.0, 3.0])
 
