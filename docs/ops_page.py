@@ -47,7 +47,7 @@ UNSUPPORTED = {
         "busday_count busday_offset datetime_as_string is_busday isnat"
     ),
     "They take integers, which no tape tracks": "ix_ packbits unpackbits",
-    "Only some versions of NumPy have them. Use `np.isin`, or `np.min` and `np.max`": "in1d minmax",
+    "Only some versions of NumPy have them. Use `np.isin`, `np.min` and `np.max`, or `np.sort`": "in1d minmax top_k",
 }
 
 PAGE = """\

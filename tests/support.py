@@ -13,7 +13,7 @@ from gradtape.ops import nest
 NO_WARNINGS = pytest.mark.filterwarnings(
     "error",
     r"ignore:numpy\.(fix|isfortran) is deprecated:DeprecationWarning",
-    r"ignore:numpy\.dot received arrays:DeprecationWarning",
+    r"ignore:(numpy|jnp)\.dot received arrays:DeprecationWarning",
     "ignore:Input type is incompatible with:DeprecationWarning",
 )
 

@@ -10,6 +10,7 @@ import pytest
 from gradient_rules import SIGNED, M, X, normal
 from rule_ops import check_case, check_rule
 from scipy.optimize import brentq
+from support import NO_WARNINGS
 
 pytestmark = NO_WARNINGS
 CASES = gradient_rules.CASES + gradient_rules.CONTRACT_CASES + harder_gradient_rules.CASES
