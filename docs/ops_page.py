@@ -47,7 +47,9 @@ UNSUPPORTED = {
         "busday_count busday_offset datetime_as_string is_busday isnat"
     ),
     "They take integers, which no tape tracks": "ix_ packbits unpackbits",
-    "Only some versions of NumPy have them. Use `np.isin`, `np.min` and `np.max`, or `np.sort`": "in1d minmax top_k",
+    "Only some versions of NumPy have them. Use `np.isin`, `np.min`, `np.max` or `np.sort`": (
+        "in1d minmax top_k"
+    ),
 }
 
 PAGE = """\
