@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gradtape.graph.hot_ops import HotOps
 
 REPEATS = 8  # sightings of a structure before it is compiled
+_HEAVIEST = 2**28  # bytes; beyond these BLAS has the work, and a program would only add memory
 _LONGEST = 100_000  # records
 _OUTLINES, _FORMS, _PROGRAMS = 64, 16, 12  # how many of each are remembered
 _PATIENCE = 32  # new structures in a row, after which only one tape in _GLANCE is examined
@@ -85,7 +86,7 @@ class HotTapes:
                 structure.back_off()
         elif structure and outline:
             structure.countdown -= 1
-            if structure.countdown == 0:
+            if structure.countdown == 0 and _saved_bytes(values) <= _HEAVIEST:
                 job = BackwardPass(tape, producers, values, targets, sources, seeds, given, work)
                 return self._compile(job, structure, outline)
         return (work or tape.backward)(tape.plan(targets, sources), seeds)
@@ -159,6 +160,10 @@ class HotTapes:
             if len(self._compiled) > _PROGRAMS:
                 self._compiled.pop(0).back_off()
         return gradients
+
+
+def _saved_bytes(values: list[Any]) -> int:
+    return sum({id(x): getattr(x, "nbytes", 0) for x in values}.values())
 
 
 def _recall(cache: "OrderedDict[Any, Any]", key: Any, limit: int, make: Callable[[], Any]) -> Any:

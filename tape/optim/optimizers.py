@@ -1,6 +1,7 @@
 """Optimisers: they turn gradients into new values for variables."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from gradtape.ops.variable import Variable, assign_together
 from gradtape.optim.schedules import LearningRate, rate_at
 
 _SMALL_MODEL = 2**18  # elements
+_HUGE_MODEL = 2**24  # elements
 _GROUPS = 4  # sets of variables for which one optimiser keeps a compiled update
 
 
@@ -94,7 +96,12 @@ class Optimizer:
     def _apply(self, variables: tuple[Variable, ...], rate: Array, *gradients: Array) -> None:
         slots = [slot for variable in variables for slot in self.slots_of(variable).values()]
         new_values = self._new_values(variables, rate, gradients)
-        assign_together([*variables, *slots, self.step], new_values)
+        if sum(variable.size for variable in variables) <= _HUGE_MODEL:
+            return assign_together([*variables, *slots, self.step], new_values)
+        for variable in variables:  # one at a time, as all the new values would double the memory
+            own = [variable, *self.slots_of(variable).values()]
+            assign_together(own, itertools.islice(new_values, len(own)))
+        assign_together([self.step], new_values)
 
     def _new_values(
         self, variables: tuple[Variable, ...], rate: Array, gradients: Sequence[Array]
