@@ -13,7 +13,7 @@ from gradtape.ops.op import Array
 from gradtape.ops.operation import unsaved
 from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS
 
-# Choosing what to keep takes longer than a small op. So a record with SMALL values is kept whole,
+# Choosing what to keep takes longer than a small op. So a record with SMALL inputs is kept whole,
 # as is one with MODEST inputs until the tape's results have come to SPARE. All are in bytes.
 SMALL, MODEST, SPARE = 512, 32 * 1024, 2**20
 

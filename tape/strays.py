@@ -54,10 +54,10 @@ def note_strays(
 def _claim(tape: "Tape", tensor: Tensor) -> Claim:
     if isinstance(tensor, Variable):
         return Claim.SHARED if tape._would_watch(tensor) else Claim.NONE
-    if tensor.id in tape._alive:
-        return Claim.COMPUTED
     if not tape.tracks(tensor):
         return Claim.NONE
+    if (producer := tape.producers.get(tensor.id)) and producer.inputs:
+        return Claim.COMPUTED
     if tensor.id in tape._strays:
         return tape._strays[tensor.id]
     is_snapshot = any(tensor.id in ids for ids in list(tape.variables.values()))

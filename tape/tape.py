@@ -20,6 +20,9 @@ from gradtape.saving import MODEST, SMALL, SPARE, Copies, values_to_keep
 from gradtape.strays import Claim, note_half_seen, note_strays, refuse_half_seen, refuse_strays
 
 LEAF = ForwardOperation("Watch", (), (), NO_ATTRS, (), ())  # the producer of a watched tensor
+# An id's uses add up: READ for each record that reads it, and ALIVE while the result itself exists.
+# Only ALIVE is odd, so one number tells both.
+ALIVE, READ = 1, 2
 
 
 class Tape(Listener):
@@ -38,10 +41,17 @@ class Tape(Listener):
         self.registry = registry
         self.clear()
 
+    def open(self) -> None:
+        self._as_tuple: tuple[Tape, ...] = (self,)  # one for all results, rather than one each
+        super().open()
+
+    def close(self) -> None:
+        super().close()
+        self._as_tuple = ()  # a cycle would keep the records until the collector runs
+
     def clear(self) -> None:
         """Drop every record and every watch."""
-        self._alive: set[int] = set()  # recorded results whose tensors still exist
-        self._uses: dict[int, int] = {}  # for each tracked id, how many records read it
+        self._uses: dict[int, int] = {}  # for each tracked id, what keeps it on the tape
         self.producers: dict[int, ForwardOperation] = {}  # for each tracked id, oldest first
         self.variables: dict[Variable, list[int]] = {}  # the ids of the values read from each
         self.cuts: dict[int, set[str]] = {}  # the ways in which a tracked value left the tape
@@ -115,11 +125,10 @@ class Tape(Listener):
         op = new_record(ForwardOperation, (op_name, *saved, attrs, input_ids, output_ids, ()))
         for tensor_id in input_ids:
             if tensor_id in uses:
-                uses[tensor_id] += 1
+                uses[tensor_id] += READ
         for output in tracked:
             self.producers[output.id] = op
-            uses.setdefault(output.id, 0)
-            self._alive.add(output.id)
+            uses[output.id] = uses.get(output.id, 0) | ALIVE
             output._tapes += (self,)
 
     def record(
@@ -138,28 +147,31 @@ class Tape(Listener):
         tracked = False
         for tensor_id in input_ids:
             if tensor_id in uses:
-                uses[tensor_id] += 1
+                uses[tensor_id] += READ
                 tracked = True
         if not tracked:
             return
         output_id, outputs = output.id, (output._value,)
-        self._spare -= outputs[0].nbytes
-        if nbytes >= MODEST or (self._spare < 0 and nbytes + outputs[0].nbytes >= SMALL):
-            rule = self.registry.table().get(op.name)
-            inputs, outputs = values_to_keep(rule, uses, input_ids, inputs, outputs, self._copies)
+        if nbytes >= SMALL:
+            self._spare -= outputs[0].nbytes
+            if nbytes >= MODEST or self._spare < 0:
+                rule = self.registry.table().get(op.name)
+                inputs, outputs = values_to_keep(
+                    rule, uses, input_ids, inputs, outputs, self._copies
+                )
         attrs = MappingProxyType(attrs) if attrs else NO_ATTRS
         self.producers[output_id] = new_record(
             ForwardOperation, (op.name, inputs, outputs, attrs, input_ids, (output_id,), ())
         )
-        uses[output_id] = 0
-        self._alive.add(output_id)
-        output._tapes += (self,)
+        uses[output_id] = ALIVE
+        output._tapes += self._as_tuple
 
     def delete_trace(self, tensor_id: int) -> None:
         """A tensor has died: free the records that nothing else leads back to."""
-        if tensor_id in self._alive:
-            self._alive.discard(tensor_id)
-            if self._uses.get(tensor_id) == 0:
+        uses = self._uses.get(tensor_id, 0)
+        if uses & ALIVE:
+            self._uses[tensor_id] = uses - ALIVE
+            if uses == ALIVE:
                 self._free(tensor_id)
         elif type(tensor_id) is not int:
             raise TypeError(f"delete_trace got a {type(tensor_id).__name__}. Pass tensor.id.")
@@ -169,7 +181,7 @@ class Tape(Listener):
         while unused:
             op = self.producers.get(unused.pop(), LEAF)
             # An op's outputs stay tracked together: its rule may read one that the user dropped.
-            if op is LEAF or any(uses.get(i) or i in self._alive for i in op.output_ids):
+            if op is LEAF or any(map(uses.get, op.output_ids)):
                 continue
             for output_id in op.output_ids:
                 self.producers.pop(output_id, None)
@@ -178,7 +190,7 @@ class Tape(Listener):
                     self._note_cut(op.input_ids, cut)
             for input_id in op.input_ids:
                 if input_id in uses:
-                    uses[input_id] -= 1
+                    uses[input_id] -= READ
                     unused.append(input_id)
 
     def _note_cut(self, ids: Iterable[int], how: str) -> None:
