@@ -143,6 +143,7 @@ def torch_steps(sample, args, seeds, expected):
     import torch
     import torch._numpy
     from torch.nn import functional
+    from torch.utils.checkpoint import checkpoint
 
     native = {
         "relu": torch.relu,
@@ -151,6 +152,7 @@ def torch_steps(sample, args, seeds, expected):
         "log_softmax": lambda x: torch.log_softmax(x, -1),
         "logsumexp": lambda x: torch.logsumexp(x, 1),
         "cross_entropy": functional.cross_entropy,
+        "recompute_grad": lambda *x: checkpoint(sample.expected, *x, np=torch, use_reentrant=False),
     }
     inputs = [torch.tensor(x, requires_grad=x.dtype.kind in "fc") for x in args]
     sources, seeds = [inputs[i] for i in sample.floats], list(map(torch.tensor, seeds))
