@@ -44,8 +44,8 @@ def _memory(plot):
 def install(at_end):
     """From now on, fence the end of each array, or else its start."""
 
-    def plan_arena(steps, lasting, early):
-        used = [buffer for buffers in (early, *steps, lasting) for buffer in buffers]
+    def plan_arena(steps, lasting):
+        used = [buffer for buffers in (*steps, lasting) for buffer in buffers]
         buffers = [buffer for buffer in dict.fromkeys(used) if buffer.slot == 0]
         plot, offsets = _plot([buffer.nbytes for buffer in buffers], at_end)
         for buffer, offset in zip(buffers, offsets, strict=True):
@@ -71,3 +71,4 @@ def install(at_end):
     runner.buffers = SimpleNamespace(**vars(buffers))
     runner.buffers.aligned_bytes = _memory
     runner.buffers.empty = lambda shape, dtype: fenced(np.empty(shape, dtype))
+    runner.buffers.LARGE = 0  # so that every output comes from there

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradtape.graph.floats import standing_in
+from gradtape.graph.reads import Read
 from gradtape.graph.signature import Call, parts_of, same_objects, unpack
 from gradtape.graph.stages import UNCLAIMED, Once
 from gradtape.graph.step import Step, as_array
@@ -86,18 +88,20 @@ class Traced(NamedTuple):
     result: Any
     step: Step | None = None
     doubt: str | None = None  # why there is no step
-    pinned: Sequence[int] = ()  # the positions of numbers that the function needs as they are
+    # The numbers that the function needs as they are: arguments by position, and others by place.
+    pinned: Sequence[Any] = ()
 
 
 @unwinding
-def trace_step(f: Callable[..., Any], call: Call) -> Traced:
+def trace_step(f: Callable[..., Any], call: Call, floats: Sequence[Read]) -> Traced:
     """Make the call, and if possible a step that can replay it.
 
     A Python number that changes between calls needs a `Number` in its place. That is a good
     likeness, but must neither change a result nor end up in a log. So the function first runs on
     real numbers. Only if that has no effect is it undone, and run again on the likenesses.
     """
-    numbers = [at for at in call.positions if type(call.leaves[at]) in (int, float)]
+    places = [read.place for read in floats]
+    numbers = [at for at in call.positions if type(call.leaves[at]) in (int, float)] + places
     keys = random.get_state()
     with Transaction() as transaction:  # Ctrl-C during compilation fails the call too
         first = _Run(f, call)
@@ -114,11 +118,11 @@ def trace_step(f: Callable[..., Any], call: Call) -> Traced:
         pinned, second = numbers, None
         with contextlib.suppress(Exception):
             rewind()
-            second = _Run(f, call, with_numbers=True)
+            second = _Run(f, call, floats, with_numbers=True)
         if second and second.agrees_with(first):
             pinned = second.numbers_in_guards()
             if not pinned:
-                return second.compiled()
+                return second.compiled()._replace(pinned=places if second.doubt else ())
         if second and not (second.read_the_same_as(first) and transaction.undo()):
             return Traced(second.for_caller(), doubt=DISTURBED)
         transaction.undo(partly=True)  # what a run that raised has left
@@ -130,20 +134,29 @@ def trace_step(f: Callable[..., Any], call: Call) -> Traced:
 class _Run:
     """One call of the function, under a trace and a witness."""
 
-    def __init__(self, f: Callable[..., Any], call: Call, with_numbers: bool = False) -> None:
-        self.call = call
-        with call.tensors(True, with_numbers) as (args, kwargs, inputs):
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        call: Call,
+        floats: Sequence[Read] = (),
+        with_numbers: bool = False,
+    ) -> None:
+        self.call, self._floats = call, floats
+        with (
+            call.tensors(True, with_numbers) as (args, kwargs, inputs),
+            standing_in(floats) as stand_ins,
+        ):
             leaves, form = _unpacked((args, kwargs))
             roots = [(f, getattr(f, "__name__", "the function"))]
             roots += [(x, f"argument {i}") for i, x in enumerate(leaves)]
             roots += [(kind, kind.__name__) for kind in form if isinstance(kind, type)]
             self.witness = witness = Witness(roots)
             self.trace = trace = Trace(witness, follows_items=with_numbers)
-            for x in inputs:
+            for x in [*inputs, *stand_ins]:
                 if isinstance(x, Tensor):
                     trace.add_input(x.id, x._value)
-            with using(current().plus(trace)), witness:
-                self.result = f(*args, **kwargs)
+            with using(current().plus(trace)):
+                self.result = witness.run(f, args, kwargs)
             leaves_now, form_now = _unpacked((args, kwargs))
         self._written = [variable._value for variable in trace.writes]
         self.doubt: str | None = witness.doubt or trace.doubt or _objection_to_result(self.result)
@@ -168,16 +181,17 @@ class _Run:
     def compiled(self) -> Traced:
         if self.doubt:
             return Traced(self.for_caller(), doubt=self.doubt)
-        examples = [*self.call.values, *[variable._value for variable in self.trace.reads]]
+        state = self.witness.snapshot.reads
         with using(Stack((), current().own)):
-            step = Step(self.trace, self.witness, self.call, self.result, examples, self.rivals)
+            step = Step(self.trace, state, self.call, self.result, self._floats, self.rivals)
         return Traced(self.for_caller(), step)
 
-    def numbers_in_guards(self) -> list[int]:
-        """The positions of the numbers for whose one value alone the graph holds."""
+    def numbers_in_guards(self) -> list[Any]:
+        """The positions or places of the numbers for whose one value alone the graph holds."""
         graph = self.trace.graph
-        inputs = zip(self.call.positions, graph.inputs, strict=False)
-        return [position for position, x in inputs if x.weak and x in graph.guards]
+        names = [*self.call.positions, *[read.place for read in self._floats]]
+        inputs = zip(names, graph.inputs, strict=False)
+        return [name for name, x in inputs if x.weak and x in graph.guards]
 
     def read_the_same_as(self, other: "_Run") -> bool:
         """Whether both found the same values in the variables that they share."""

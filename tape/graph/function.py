@@ -10,6 +10,7 @@ from typing import Any
 from gradtape.discarded import OBSERVERS
 from gradtape.gradients.registry import registry
 from gradtape.graph.first_run import run_eagerly, run_in_place, trace_step
+from gradtape.graph.floats import ChangingFloats
 from gradtape.graph.signature import Call, Signature
 from gradtape.graph.stages import UNCLAIMED
 from gradtape.graph.step import Step
@@ -33,6 +34,7 @@ class _Versions:
         self.steps: list[Step] = []  # the one that ran last comes first
         self.wait = wait  # eager calls to make before the next trace
         self.last_used = now
+        self.floats = ChangingFloats()
         self.replays = 0  # since the last trace
         self.doubts = 0  # traces in a row that gave no graph
         self.wasted = 0  # traces in a row after which there was hardly a replay
@@ -95,7 +97,7 @@ class Function:
         versions = self._versions.get(call.key) or self._new_signature(call)
         reason = "the first call with these arguments"
         for step in versions.steps:
-            if changed := step.witness.changed():
+            if changed := step.changed():
                 reason = changed if step is versions.steps[0] else reason
             elif (result := step.replay(call)) is not NotImplemented:
                 if step is not versions.steps[0]:
@@ -133,15 +135,21 @@ class Function:
             self.eager_calls += 1
             return run_eagerly(self._f, call)
 
-        result, step, doubt, pinned = trace_step(self._f, call)
+        if versions.steps:
+            versions.floats.note_changes(versions.steps[0].state)
+        floats = versions.floats.inputs()
+        result, step, doubt, pinned = trace_step(self._f, call, floats)
         self.traces += 1
         if step:
             self._note(f"Traced {call}: {reason}.")
+            for read in floats:
+                self._note_once(f"{read.label} keeps changing, so it becomes an input.")
             self._latest, versions.steps = step, [step, *versions.steps[: _STEPS - 1]]
         else:
             self._note(f"Ran eagerly for {call}: {doubt}.")
-        if pinned:
-            self._signature.pin(pinned)
+        versions.floats.pin([place for place in pinned if type(place) is not int])
+        if positions := [position for position in pinned if type(position) is int]:
+            self._signature.pin(positions)
             self._patience = self._patience or 2
         versions.plan_next_trace(gave_graph=bool(step))
         if versions.wait:

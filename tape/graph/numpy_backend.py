@@ -1,5 +1,6 @@
 """The back end that needs only NumPy: write the graph out as straight-line Python."""
 
+import collections
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -36,6 +37,12 @@ class Writer:
         self._last_reader.update(dict.fromkeys(graph.results))
         self._maybe_viewed = {
             x for node in graph.nodes if not _makes_new_array(node) for x in node.inputs
+        }
+        uses = collections.Counter(graph.outputs)
+        self.unshared = {  # the outputs that are new arrays, of which there is no other view
+            i
+            for i, x in enumerate(graph.outputs)
+            if x.node and _makes_new_array(x.node) and x not in self._maybe_viewed and uses[x] == 1
         }
 
         lines = ["def replay(inputs):"]

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from gradtape.settings import settings
 
 class Program:
     """Replays a traced graph on new inputs."""
+
+    unshared: Set[int] = frozenset()  # the outputs that are known to share memory with nothing
 
     def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
         """`examples` has a value for each input; machine code is fitted to their layouts."""
@@ -33,10 +35,12 @@ class Program:
             from gradtape.graph.native.runner import Runner
 
             self._replay = runner = Runner(graph, [examples[i] for i in self.used])
-            self.is_native = runner.pays
+            self.is_native, self.unshared = runner.pays, runner.unshared
         if not self.is_native:
+            writer = Writer(graph)
+            self.unshared = writer.unshared
             # A replay may follow a branch that a guard then rejects, so it gives no warnings.
-            self._replay = np.errstate(all="ignore")(Writer(graph).function())
+            self._replay = np.errstate(all="ignore")(writer.function())
 
     @functools.cached_property
     def source(self) -> str:
@@ -56,7 +60,8 @@ class Program:
         else:
             if results[self._count :] == self._expected:
                 buffers.end_round()
-                return results[: self._count]
+                del results[self._count :]
+                return results
             self.failure = "a branch on a tensor's value went another way"
         if state is not None:
             random.set_state(state)

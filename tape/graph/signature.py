@@ -18,10 +18,12 @@ from gradtape.ops.values import identity
 
 _ARRAYS = frozenset({Tensor, np.ndarray})
 _LEAVES = _ARRAYS | {float, int, bool, str, types.NoneType}
+_NUMPY = (np.ndarray, np.number, np.bool_)
 _BY_VALUE = (int, str, bytes, types.NoneType, range, np.dtype, enum.Enum, types.MethodType)
 _BY_TEXT = (float, complex)  # since 0.0 == -0.0, and NaN equals nothing
 # How many values of a number get graphs of their own. An int is often an axis or a size.
 _SETTINGS = {float: 1, int: 3}
+_new = tuple.__new__  # which makes a named tuple in a third of the time that its class takes
 
 
 class Same:
@@ -199,8 +201,9 @@ class Signature:
                 value = x._value
                 # The same tensor twice is one source to a tape, so it needs a graph of its own.
                 key += value.shape, value.dtype, first.setdefault(x.id, position)
-            elif isinstance(x, np.ndarray | np.number | np.bool_) and x.dtype.kind in "biufc":
-                value = as_numeric(x, "gt.function")
+            elif isinstance(x, _NUMPY) and x.dtype.kind in "biufc":
+                is_plain = kind is np.ndarray and x.dtype.isnative
+                value = x if is_plain else as_numeric(x, "gt.function")
                 key += value.shape, value.dtype, None
             elif position in self._lifted and (kind is float or (kind is int and abs(x) < 2**53)):
                 value = x
@@ -210,7 +213,7 @@ class Signature:
                 continue
             positions.append(position)
             values.append(value)
-        return Call(args, kwargs, leaves, tuple(key), positions, values)
+        return _new(Call, (args, kwargs, leaves, tuple(key), positions, values))
 
     def lift_changing_numbers(self, call: Call) -> bool:
         """Before a trace: whether some number has had too many values, and is an input now."""

@@ -1,4 +1,4 @@
-"""`Snapshot`: the Python state that a function can read, and a quick test that it is unchanged."""
+"""`Snapshot`: the Python state that a function can read."""
 
 import collections
 import dataclasses
@@ -11,8 +11,7 @@ import pickle
 import re
 import threading
 import types
-from collections.abc import Callable, Collection, Iterable
-from itertools import chain
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,14 +26,14 @@ from gradtape.graph.inspection import (
     objection_to,
     public_slots,
 )
+from gradtape.graph.reads import VALUES, Reads, or_missing
 from gradtape.ops import buffers, nest
 from gradtape.ops.listeners import Listener
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.variable import Variable
 
-_VALUES = (int, float, complex, str, bytes, types.NoneType, range, slice, np.generic)
 _UNCHANGING: tuple[Any, ...] = (
-    *_VALUES,
+    *VALUES,
     *[np.dtype, np.ufunc, np.finfo, np.iinfo, type(np.sum)],
     *[enum.Enum, re.Pattern, pathlib.PurePath, dataclasses.Field, operator.itemgetter],
     *[types.EllipsisType, types.GenericAlias, types.UnionType],
@@ -68,39 +67,12 @@ class Snapshot:
     def __init__(self) -> None:
         self.doubt: str | None = None  # set if something was met that cannot be watched
         self.functions: dict[types.CodeType, list[types.FunctionType]] = {}
-        # Parallel lists, so that one `map` repeats all the reads: get(holder, key) gave value.
-        self._gets: list[Any] = []
-        self._holders: list[Any] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
-        self._labels: list[str] = []
-        self._mappings: list[Any] = []
-        self._mapping_keys: list[Any] = []  # of all mappings, in their order
-        self._copies: list[tuple[Callable[[], bool], str]] = []  # tests of contents
+        self.reads = Reads()
         self._seen: dict[Any, Any] = {}
         self._pending: list[tuple[Any, str]] = []
         self._objects: list[tuple[Any, str]] = []  # whose attributes count once they are named
         self._names: set[str] = set()
         self._every_name = self._layer_contents = False
-
-    def changed(self) -> str | None:
-        """What is no longer as it was, if anything."""
-        try:
-            now = list(map(operator.call, self._gets, self._holders, self._keys))
-        except (LookupError, AttributeError, ValueError):
-            now = list(map(_or_missing, self._gets, self._holders, self._keys))
-        if not all(map(operator.is_, now, self._values)):
-            for new, old, label in zip(now, self._values, self._labels, strict=True):
-                if new is not old and not _same_value(new, old):
-                    return f"{label} changed"
-        if self._mappings and not all(
-            map(operator.is_, chain(*self._mappings), self._mapping_keys)
-        ):
-            return "the keys of a dict changed"
-        for is_same, label in self._copies:
-            if not is_same():
-                return f"the contents of {label} changed"
-        return None
 
     def add(self, root: Any, label: str) -> None:
         """Note an object and whatever it holds."""
@@ -159,17 +131,8 @@ class Snapshot:
         self._drain()
 
     def _read(self, get: Any, holder: Any, key: Any, label: str, follow: bool = True) -> None:
-        place = (get, id(holder), key if isinstance(key, str | int) else id(key))
-        if place not in self._seen:
-            self._seen[place] = holder
-            value = _or_missing(get, holder, key)
-            self._gets.append(get)
-            self._holders.append(holder)
-            self._keys.append(key)
-            self._values.append(value)
-            self._labels.append(label)
-            if follow:
-                self._pending.append((value, label))
+        if (read := self.reads.add(get, holder, key, label)) and follow:
+            self._pending.append((read.value, label))
 
     def _drain(self) -> None:
         while self._pending:
@@ -225,7 +188,7 @@ class Snapshot:
         if is_trusted(module):
             # It may wrap a user's function, as gt.grad(f) does, and what that is given.
             cells = [
-                _or_missing(getattr, cell, "cell_contents") for cell in function.__closure__ or ()
+                or_missing(getattr, cell, "cell_contents") for cell in function.__closure__ or ()
             ]
             self._pending += [(x, label) for x in cells if _may_be_users(x)]
         elif not module.startswith("gradtape."):  # ours keep nothing in attributes
@@ -237,7 +200,7 @@ class Snapshot:
         module = str(getattr(cache, "__module__", None))
         if not (is_trusted(module) or module.startswith("gradtape.")):
             misses = cache.cache_info().misses
-            self._copies.append((lambda: cache.cache_info().misses == misses, label))
+            self.reads.contents.append((lambda: cache.cache_info().misses == misses, label))
             for held in gc.get_referents(cache):
                 first = next(iter(held.values()), None) if type(held) is dict else None
                 if held is not vars(cache) and type(first).__name__ != "_lru_list_elem":
@@ -246,7 +209,9 @@ class Snapshot:
     def _visit_contents(self, thing: Any, label: str) -> bool:
         """Note what a container holds, if it is of a known kind."""
         if isinstance(thing, np.ndarray) and thing.dtype.kind != "O":
-            self._copies.append((functools.partial(_same_array, thing, np.array(thing)), label))
+            self.reads.contents.append(
+                (functools.partial(_same_array, thing, np.array(thing)), label)
+            )
         elif isinstance(thing, tuple | frozenset):
             self._pending += [(item, f"{label}[{i}]") for i, item in enumerate(thing)]
         elif isinstance(thing, list | collections.deque):
@@ -256,18 +221,19 @@ class Snapshot:
         elif isinstance(thing, dict | types.MappingProxyType):
             self._read(operator.length_hint, thing, 0, f"the length of {label}")
             get, keys = dict.get if isinstance(thing, dict) else operator.getitem, list(thing)
-            self._mappings.append(thing)
-            self._mapping_keys += keys
+            self.reads.add_keys(thing)
             for key in keys:
-                shown = repr(key) if isinstance(key, _VALUES) else "..."
+                shown = repr(key) if isinstance(key, VALUES) else "..."
                 self._read(get, thing, key, f"{label}[{shown}]")
                 self._pending.append((key, label))
         elif isinstance(thing, set | bytearray):
-            self._copies.append((functools.partial(operator.eq, thing, thing.copy()), label))
+            self.reads.contents.append((functools.partial(operator.eq, thing, thing.copy()), label))
             self._pending += [(item, label) for item in thing]
         elif isinstance(thing, _GENERATORS):
             state = pickle.dumps(thing)
-            self._copies.append((lambda: pickle.dumps(thing) == state, f"the generator {label}"))
+            self.reads.contents.append(
+                (lambda: pickle.dumps(thing) == state, f"the generator {label}")
+            )
         else:
             return False
         return True
@@ -303,26 +269,12 @@ class Snapshot:
                 self._read(getattr, thing, name, f"{label}.{name}")
 
 
-def _or_missing(get: Any, holder: Any, key: Any) -> Any:
-    try:
-        return get(holder, key)
-    except (LookupError, AttributeError, ValueError):
-        return ...
-
-
 def _holds_variables(namespace: dict[str, Any], name: str) -> bool:
     value = namespace[name]
-    if isinstance(value, _VALUES) or (
-        type(value) is list and set(map(type, value)) <= {float, int}
-    ):
+    if isinstance(value, VALUES) or (type(value) is list and set(map(type, value)) <= {float, int}):
         return False  # a short cut, for counters and long histories
     kinds = set(map(type, nest.flatten(value, lambda x: is_layer_or_optimizer(type(x)))))
     return any(issubclass(kind, Variable) or is_layer_or_optimizer(kind) for kind in kinds)
-
-
-def _same_value(new: Any, old: Any) -> bool:
-    """Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0, and NaN equals NaN."""
-    return type(new) is type(old) and isinstance(old, _VALUES) and repr(new) == repr(old)
 
 
 def _same_array(array: Any, copy: Any) -> bool:

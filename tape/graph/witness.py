@@ -7,12 +7,14 @@ the call changed it and whether anybody changes it later.
 """
 
 import dataclasses
+import functools
 import gc
+import operator
 import pickle
 import sys
 import types
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -28,51 +30,48 @@ _UNREPEATABLE = {id(f.__code__) for f in (random.seed, random.get_state, random.
 
 
 class Witness:
-    """A context manager around a traced call. `roots` are the function and its arguments, named."""
+    """Watches one call. `roots` are the function and its arguments, named."""
 
     def __init__(self, roots: Iterable[tuple[Any, str]]) -> None:
-        self._snapshot = Snapshot()
-        self.changed = self._snapshot.changed
+        self.snapshot = Snapshot()
         self.doubt: str | None = None  # why no graph can stand for the call
         self.watched: set[int] = set()  # the ids of the tensors that a tape was told to watch
         self._examined: set[tuple[types.CodeType, int, int]] = set()
         self._made_here: set[types.CodeType] = set()  # the code of functions defined in the call
         self._importing: types.FrameType | None = None
         for root, label in roots:
-            self._snapshot.add(root, label)
+            self.snapshot.add(root, label)
 
-    def __enter__(self) -> Self:
-        self._numpy_state = _numpy_random_state()
-        self._collects = gc.isenabled()
-        gc.disable()  # a collection runs other people's callbacks, which are no part of the call
-        self._outer_hook: Any = sys.getprofile()
-        sys.setprofile(self._on_event)
-        return self
+    def run(self, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make the call, and watch it."""
+        numpy_state, outer_hook = _numpy_random_state(), sys.getprofile()
+        steps: list[Any] = [sys.getprofile, functools.partial(sys.setprofile, None)]
+        steps += [gc.enable] * gc.isenabled()
+        # cProfile's hook is an object that cannot be called.
+        steps.append(getattr(outer_hook, "enable", functools.partial(sys.setprofile, outer_hook)))
+        restore = map(operator.call, steps)
+        try:
+            gc.disable()  # a collection runs other people's callbacks, which are not the call's
+            sys.setprofile(self._on_event)
+            result = f(*args, **kwargs)
+        finally:
+            hook, *_ = list(restore)  # one call, which runs no Python code for Ctrl-C to stop
 
-    def __exit__(self, *exception: object) -> None:
-        saw_all = sys.getprofile() == self._on_event
-        sys.setprofile(None)
-        if self._collects:
-            gc.enable()
-        if hasattr(self._outer_hook, "enable"):  # cProfile
-            self._outer_hook.enable()
-        else:
-            sys.setprofile(self._outer_hook)
-
-        if self._numpy_state != _numpy_random_state():
+        if numpy_state != _numpy_random_state():
             self.doubt = "it draws from np.random, which a graph would freeze; use gt.random"
-        if not self.doubt and (change := self.changed()):
+        if not self.doubt and (change := self.snapshot.reads.changed()):
             self.doubt = f"it has an effect that a graph cannot repeat: {change}"
-        self._snapshot.finish()
-        self._object(self._snapshot.doubt)
-        if not saw_all:
+        self.snapshot.finish()
+        self._object(self.snapshot.doubt)
+        if hook != self._on_event:
             self._object("the profile hook that watches it was removed")
+        return result
 
     def add_rule_of(self, op_name: str) -> None:
         """Note the rules of a user's op, which tapes find in the registry and no code names."""
         if rule := registry.table().get(op_name):
-            self._snapshot.add(rule.backward, f"the gradient rule of {op_name}")
-            self._snapshot.add(rule.jvp, f"the forward rule of {op_name}")
+            self.snapshot.add(rule.backward, f"the gradient rule of {op_name}")
+            self.snapshot.add(rule.jvp, f"the forward rule of {op_name}")
 
     def _object(self, doubt: str | None) -> None:
         self.doubt = self.doubt or doubt
@@ -99,7 +98,7 @@ class Witness:
         code = frame.f_code
         if code is dataclasses.fields.__code__:  # as nests do
             instance = frame.f_locals[code.co_varnames[0]]
-            self._snapshot.add_names(getattr(instance, "__dataclass_fields__", ()))
+            self.snapshot.add_names(getattr(instance, "__dataclass_fields__", ()))
         elif code is Tape.watch.__code__:
             self.watched.add(frame.f_locals["tensor"].id)
         elif id(code) in _UNREPEATABLE:
@@ -107,7 +106,7 @@ class Witness:
 
     def _on_call(self, frame: types.FrameType, is_ours: bool) -> None:
         """Note whatever the code that is about to run could read."""
-        code, snapshot = frame.f_code, self._snapshot
+        code, snapshot = frame.f_code, self.snapshot
         functions = snapshot.functions.get(code, [])
         occasion = code, id(frame.f_globals), len(functions)
         if occasion in self._examined:
@@ -142,7 +141,7 @@ class Witness:
         relative = [".".join(filter(None, [*parents[: n + 1], name])) for n in range(len(parents))]
         for candidate in {name, name.partition(".")[0], *relative}:
             if not is_trusted(candidate):
-                self._snapshot.add_global(sys.modules, candidate)
+                self.snapshot.add_global(sys.modules, candidate)
 
 
 def _numpy_random_state() -> bytes:

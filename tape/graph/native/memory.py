@@ -8,15 +8,12 @@ from gradtape.graph.native.layout import Buffer, ceil_div
 _ALIGNMENT = 64
 
 
-def plan_arena(
-    steps: Sequence[Iterable[Buffer]], lasting: Iterable[Buffer], early: Iterable[Buffer]
-) -> int:
+def plan_arena(steps: Sequence[Iterable[Buffer]], lasting: Iterable[Buffer]) -> int:
     """Set the buffers' offsets, and return the size of the arena.
 
-    `steps` has the buffers that each step touches. The `early` ones are filled before the first
-    step, and the `lasting` ones are read after the last.
+    `steps` has the buffers that each step touches. The `lasting` ones are read after the last.
     """
-    uses = [early, *steps, lasting]
+    uses = [*steps, lasting]
     last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
     arena, placed = _Arena(), set()
     for time, buffers in enumerate(uses):

@@ -1,14 +1,15 @@
 """`Runner`: a graph as runs of machine code, with NumPy's kernels between them where needed."""
 
-import functools
+import collections
 import itertools
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtape.graph.graph import Graph, Mismatch, Node, expect
+from gradtape.graph.graph import Graph, Mismatch, Node, Value, expect
 from gradtape.graph.native import runtime
 from gradtape.graph.native.fusion import Launch
 from gradtape.graph.native.layout import Buffer, View, contiguous
@@ -24,7 +25,7 @@ from gradtape.ops.matmul import matmul_into
 
 _WORTH_WAKING = 8  # pieces of work that threads could share
 _CALL = 5000  # bytes that can be copied in the time of one small NumPy call
-_COPIED = 4096  # bytes; a smaller result is quicker to copy out of the arena
+_COPIED = 4096  # bytes; a smaller result that is not in C order is copied out of the arena
 _PLACE_BYTES = 16  # an operand's slot and offset
 _ROW_BYTES = 32  # a kernel's address, operands, tasks and grain
 
@@ -45,38 +46,29 @@ class _PerThread(threading.local):
 class Runner:
     """Call it with a graph's inputs to get the graph's results.
 
-    Slot 0 is the arena. The others are arrays: inputs, large results, and constants.
+    Slot 0 is the arena. The others are the inputs, the constants, and the outputs.
     """
 
     def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
         self._outputs, self._count = len(graph.outputs), len(graph.results)
         graph = lower(graph)
         self._required = list(graph.guards.values())
-        schedule = Schedule(graph, self._lay_out_inputs(graph, examples))
+        self._bound: list[View] = []
+        inputs = list(map(self._give_slot, map(_input_view, graph.inputs, examples)))
+        numbers = [(i, x.dtype) for i, x in enumerate(graph.inputs) if x.weak]
+        # Machine code can read a float where it lies, but not a Python int.
+        self._conversions = [(i, dtype.type) for i, dtype in numbers if dtype.kind != "f"]
+        schedule = Schedule(graph, inputs)
         self._constants = tuple([array for _, array in schedule.constants])
         for view, _ in schedule.constants:
             self._give_slot(view)
-
-        # A result of some size is computed straight into the new array that the caller gets.
-        first_fresh = len(self._bound)
-        for view in schedule.results:
-            if _fills_own_buffer(view) and view.buffer.nbytes >= _COPIED:
-                shape, dtype = view.shape, np.dtype(view.dtype.char)
-                self._give_slot(View(view.buffer, dtype, shape, contiguous(shape, dtype.itemsize)))
-        self._fresh = [(x.shape, x.dtype) for x in self._bound[first_fresh:]]
-        self._results = [
-            view.buffer.slot - 1
-            if view.buffer.slot > first_fresh and view == self._bound[view.buffer.slot - 1]
-            else view
-            for view in schedule.results
-        ]
+        self._lay_out_results(schedule.results)
 
         self._arena_size = plan_arena(
             [[view.buffer for view in step.views] for step in schedule.steps],
             lasting=[view.buffer for view in schedule.results],
-            early=[view.buffer for view, _ in self._packs],
         )
-        self._forms = forms_table(self._bound)
+        self._forms = forms_table(self._bound, {i + 1 for i, dtype in numbers if dtype.kind == "f"})
         self._plan = self._link(schedule.steps)
         pieces = [step.tasks // step.grain for step in schedule.steps if type(step) is Launch]
         self._parallel = sum(n for n in pieces if n > 1) >= _WORTH_WAKING
@@ -89,29 +81,29 @@ class Runner:
         view.buffer.slot = len(self._bound)
         return view
 
-    def _lay_out_inputs(self, graph: Graph, examples: Sequence[Any]) -> list[View]:
-        """Arrays are read where they lie. Scalars are gathered in the arena, by dtype."""
-        self._bound: list[View] = []
-        views: dict[int, View] = {}
-        scalars: dict[np.dtype[Any], list[int]] = {}
-        for i, (value, example) in enumerate(zip(graph.inputs, examples, strict=True)):
-            if value.shape:
-                dtype = np.dtype(value.dtype.char)
-                usable = value.size and all(
-                    n >= 0 and n % dtype.itemsize == 0 for n in example.strides
-                )
-                strides = example.strides if usable else contiguous(value.shape, dtype.itemsize)
-                views[i] = self._give_slot(View(Buffer(0), dtype, value.shape, strides))
-            else:
-                scalars.setdefault(value.dtype, []).append(i)
-        self._arrays = picker(list(views))
-        self._packs: list[tuple[View, Callable[[Any], Any]]] = []
-        for dtype, positions in scalars.items():
-            pack = View.fresh((len(positions),), dtype)
-            self._packs.append((pack, picker(positions)))
-            for n, i in enumerate(positions):
-                views[i] = View(pack.buffer, dtype, (), (), n * dtype.itemsize)
-        return [views[i] for i in range(len(graph.inputs))]
+    def _lay_out_results(self, results: list[View]) -> None:
+        """An output is computed straight into the new array that the caller gets, if it can be."""
+        first, outputs = len(self._bound), results[: self._outputs]
+        for view in outputs:
+            if _fills_own_buffer(view) and (view.is_contiguous or view.buffer.nbytes >= _COPIED):
+                shape, dtype = view.shape, np.dtype(view.dtype.char)
+                self._give_slot(View(view.buffer, dtype, shape, contiguous(shape, dtype.itemsize)))
+        self._shapes = [view.shape for view in self._bound[first:]]
+        self._dtypes = [view.dtype for view in self._bound[first:]]
+        self._pooled = any(view.buffer.nbytes >= buffers.LARGE for view in self._bound[first:])
+
+        # The position in the slots of each result that is a whole new array. The rest are taken.
+        whole = {
+            i: view.buffer.slot - 1
+            for i, view in enumerate(outputs)
+            if view.buffer.slot > first
+            and view.shape == self._bound[view.buffer.slot - 1].shape
+            and view.is_contiguous
+        }
+        self._pick = picker([whole.get(i, -1) for i in range(len(results))])
+        self._taken = [(i, view) for i, view in enumerate(results) if i not in whole]
+        users = collections.Counter([view.buffer for view in outputs])
+        self.unshared = {i for i in whole if users[outputs[i].buffer] == 1}
 
     def _link(self, steps: list[Launch | Outside]) -> list[_Run | Outside]:
         """Write the table of kernels, and cut it into runs at each NumPy kernel."""
@@ -142,23 +134,21 @@ class Runner:
         """The outputs as arrays, followed by the guards as Python numbers."""
         idle = self._idle.spaces
         space = idle.pop() if idle else self._workspace()
-        for pack, pick in space.packs:
-            pack[:] = pick(inputs)
-        arrays = self._arrays(inputs) + self._constants
-        if self._fresh:
-            arrays += tuple(itertools.starmap(buffers.empty, self._fresh))
+        if self._conversions:
+            inputs = list(inputs)
+            for i, convert in self._conversions:
+                inputs[i] = convert(inputs[i])
+        fresh = map(buffers.empty if self._pooled else np.empty, self._shapes, self._dtypes)
+        arrays = (*inputs, *self._constants, *fresh)
         if (
             self._parallel
             or self.calls_numpy
             or runtime.bind_and_run(id(arrays), space.plan, None) >= 0
         ):
             arrays = self._run_with_care(space, arrays)
-        results = []
-        for take in space.takes:
-            if type(take) is int:
-                results.append(arrays[take])
-            else:
-                results.append(take(arrays) if type(take) is functools.partial else take())
+        results = list(self._pick(arrays or (None,)))
+        for i, take in space.takers:
+            results[i] = take(arrays)
         idle.append(space)
         if not self._required:
             return results
@@ -176,10 +166,7 @@ class Runner:
             else shared_arena(self._arena_size)
         )
         space = Workspace(arena, self._forms, len(self._bound), rows)
-        space.packs = [(space.array(view, ()), pick) for view, pick in self._packs]
-        for i, result in enumerate(self._results):
-            is_guard = i >= self._outputs
-            space.takes.append(result if isinstance(result, int) else space.taker(result, is_guard))
+        space.takers = [(i, space.taker(view, i >= self._outputs)) for i, view in self._taken]
         return space
 
     def _run_with_care(self, space: Workspace, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -216,8 +203,19 @@ class Runner:
                 runtime.run(space.slots, step.start, step.stop, job)
 
 
+def _input_view(value: Value, example: Any) -> View:
+    """An input is read where it lies, so the code is fitted to the layout of the example."""
+    dtype = np.dtype(value.dtype.char)
+    strides = example.strides if value.shape else ()
+    if not value.size or any(n < 0 or n % dtype.itemsize for n in strides):
+        strides = contiguous(value.shape, dtype.itemsize)
+    return View(Buffer(0), dtype, value.shape, strides)
+
+
 def _fills_own_buffer(view: View) -> bool:
-    return view.buffer.slot == 0 and view.buffer.nbytes == np.prod(view.shape) * view.dtype.itemsize
+    return (
+        view.buffer.slot == 0 and view.buffer.nbytes == math.prod(view.shape) * view.dtype.itemsize
+    )
 
 
 def _pays(graph: Graph, steps: list[Launch | Outside]) -> bool:

@@ -18,13 +18,14 @@ _IDLE_SPINS = 1500  # after which a worker goes back to sleep: some hundreds of 
 # A row of the table of steps is (kernel, operands, tasks, grain). A job is (unclaimed range,
 # pieces done, row, slots, patience), with the range as two 32-bit halves. `bind` reads the fields
 # that NumPy's C interface documents for an array: data, ndim, shape, strides, base and dtype.
+# A NumPy scalar or a Python float has its value where an array has the first of these.
 _SOURCE = f"""
 define i64 @bind(ptr %tuple, ptr %table, ptr %slots, i64 %count) nounwind {{
 start:
   br label %next
 next:
   %i = phi i64 [0, %start], [%i1, %good]
-  %row = phi ptr [%table, %start], [%axes, %good]
+  %row = phi ptr [%table, %start], [%next.row, %good]
   %all = icmp eq i64 %i, %count
   br i1 %all, label %done, label %item
 item:
@@ -33,10 +34,16 @@ item:
   %array = load ptr, ptr %item.at
   %type.at = getelementptr i8, ptr %array, i64 {_HEADER - 8}
   %type = load i64, ptr %type.at
-  %is.array = icmp eq i64 %type, {id(np.ndarray)}
-  br i1 %is.array, label %fields, label %bad
-fields:
   %head = getelementptr i8, ptr %array, i64 {_HEADER}
+  %wanted = load {{i64, i64, i64}}, ptr %row
+  %first.axis = getelementptr i64, ptr %row, i64 3
+  %is.array = icmp eq i64 %type, {id(np.ndarray)}
+  br i1 %is.array, label %fields, label %scalar
+scalar:
+  %wanted.type = extractvalue {{i64, i64, i64}} %wanted, 2
+  %same.type = icmp eq i64 %type, %wanted.type
+  br i1 %same.type, label %good, label %bad
+fields:
   %record = load {{ptr, i32, ptr, ptr, ptr, i64}}, ptr %head
   %data = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 0
   %ndim32 = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 1
@@ -44,13 +51,11 @@ fields:
   %strides = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 3
   %dtype = extractvalue {{ptr, i32, ptr, ptr, ptr, i64}} %record, 5
   %ndim = sext i32 %ndim32 to i64
-  %wanted = load {{i64, i64}}, ptr %row
-  %wanted.dtype = extractvalue {{i64, i64}} %wanted, 0
-  %wanted.ndim = extractvalue {{i64, i64}} %wanted, 1
+  %wanted.dtype = extractvalue {{i64, i64, i64}} %wanted, 0
+  %wanted.ndim = extractvalue {{i64, i64, i64}} %wanted, 1
   %same.dtype = icmp eq i64 %dtype, %wanted.dtype
   %same.ndim = icmp eq i64 %ndim, %wanted.ndim
   %same = and i1 %same.dtype, %same.ndim
-  %first.axis = getelementptr i64, ptr %row, i64 2
   br i1 %same, label %axis, label %bad
 axis:
   %a = phi i64 [0, %fields], [%a1, %compare]
@@ -74,9 +79,11 @@ compare:
   %axes1 = getelementptr i64, ptr %axes, i64 2
   br i1 %fine, label %axis, label %bad
 good:
+  %address = phi ptr [%head, %scalar], [%data, %axis]
+  %next.row = phi ptr [%first.axis, %scalar], [%axes, %axis]
   %i1 = add i64 %i, 1
   %slot.at = getelementptr ptr, ptr %slots, i64 %i
-  store ptr %data, ptr %slot.at
+  store ptr %address, ptr %slot.at
   br label %next
 bad:
   ret i64 %i

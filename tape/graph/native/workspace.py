@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from gradtape.graph.native.layout import View
 from gradtape.ops.buffers import aligned_bytes
 from gradtape.ops.values import compact
 
+Taker = Callable[[tuple[Any, ...]], Any]
 _this_thread = threading.local()
 
 
@@ -37,17 +38,18 @@ class Workspace:
         self._plan = np.array([forms.ctypes.data, self.slots, arrays, *rows], np.int64)
         self.plan = self._plan.ctypes.data
         self._in_arena: dict[int, Any] = {}
-        self.packs: list[tuple[Any, Callable[[Any], Any]]] = []  # where scalar inputs go
-        self.takes: list[Any] = []  # how to get each result: by its slot, or from `taker`
+        self.takers: list[tuple[int, Taker]] = []  # for the results that fill no slot, by position
 
-    def taker(self, view: View, as_number: bool) -> Callable[..., Any]:
-        """A function that gives a result. A partial one needs the arrays in the slots."""
+    def taker(self, view: View, as_number: bool) -> Taker:
+        """A function that gives a result, given the arrays that are in the slots."""
         if view.buffer.slot:
             return functools.partial(_taken, view, as_number)
         array = self.array(view, ())
-        if not as_number and (stored := compact(array)).size < array.size:
-            return lambda: np.broadcast_to(stored.copy(), array.shape)
-        return array.item if as_number else array.copy  # type: ignore[no-any-return]
+        if as_number:
+            return lambda _: array.item()
+        if (stored := compact(array)).size < array.size:
+            return lambda _: np.broadcast_to(stored.copy(), array.shape)
+        return lambda _: array.copy()
 
     def array(self, view: View, arrays: tuple[Any, ...]) -> Any:
         """A view as an ndarray, given the arrays that are in the slots."""
@@ -63,7 +65,7 @@ def _taken(view: View, as_number: bool, arrays: tuple[Any, ...]) -> Any:
 
 
 def _in_slot(view: View, arrays: tuple[Any, ...]) -> Any:
-    whole = arrays[view.buffer.slot - 1]
+    whole = np.asarray(arrays[view.buffer.slot - 1])
     same_layout = view.shape == whole.shape and view.strides == whole.strides and not view.offset
     if same_layout and view.dtype == whole.dtype:
         return whole
@@ -73,11 +75,15 @@ def _in_slot(view: View, arrays: tuple[Any, ...]) -> Any:
     return _within(as_strided(whole, (extent // whole.itemsize + 1,), (whole.itemsize,)), view, 0)
 
 
-def forms_table(views: list[View]) -> Any:
-    """What `bind` expects of each array: its dtype, its rank, and each length and stride."""
+def forms_table(views: list[View], floats: Container[int]) -> Any:
+    """What `bind` expects in each slot: dtype, rank, type of scalar, and each length and stride.
+
+    The slots in `floats` get Python's floats rather than NumPy's.
+    """
     numbers = []
     for view in views:
-        numbers += [id(view.dtype), len(view.shape)]
+        scalar = float if view.buffer.slot in floats else view.dtype.type
+        numbers += [id(view.dtype), len(view.shape), 0 if view.shape else id(scalar)]
         numbers += [n for axis in zip(view.shape, view.strides, strict=True) for n in axis]
     return np.array(numbers, np.int64)
 

@@ -1,0 +1,146 @@
+"""`Reads`: what was found in some places, and the test that it is all still there."""
+
+import operator
+import types
+from collections.abc import Callable, Hashable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+VALUES = (int, float, complex, str, bytes, types.NoneType, range, slice, np.generic)
+_GONE = (LookupError, AttributeError, ValueError)  # what reading from an empty place raises
+_MOST_SPELT_OUT = 4000  # reads; more would take too long to compile
+_OWN_NAMES = ("cell_contents", "trainable", "__code__")  # attributes that generated code may name
+
+
+class Read(NamedTuple):
+    """`get(holder, key)` gave `value`."""
+
+    get: Any
+    holder: Any
+    key: Any
+    value: Any
+    label: str
+
+    @property
+    def place(self) -> Hashable:
+        """A key that is equal for two reads of the same place."""
+        return place_of(self.get, self.holder, self.key)
+
+    def again(self) -> Any:
+        """What is there now."""
+        return or_missing(self.get, self.holder, self.key)
+
+
+class Reads:
+    """Reads by place, with the keys of the mappings and the contents of the arrays among them."""
+
+    def __init__(self) -> None:
+        self.by_place: dict[Hashable, Read] = {}
+        self.contents: list[tuple[Callable[[], bool], str]] = []  # tests of equality with a copy
+        self._mappings: list[Any] = []
+        self._keys: list[Any] = []  # of all mappings, in their order
+
+    def add(self, get: Any, holder: Any, key: Any, label: str) -> Read | None:
+        """Read a place, unless that has been done already."""
+        if (place := place_of(get, holder, key)) in self.by_place:
+            return None
+        read = self.by_place[place] = Read(get, holder, key, or_missing(get, holder, key), label)
+        return read
+
+    def add_keys(self, mapping: Any) -> None:
+        """Note the keys of a mapping, and their order."""
+        self._mappings.append(mapping)
+        self._keys += mapping
+
+    def let_vary(self, read: Read) -> None:
+        """From now on, a place need only hold a value of the same type."""
+        self.by_place[read.place] = Read(_type_now, read, None, type(read.value), read.label)
+
+    def outdated(self) -> Iterator[Read]:
+        """The reads that would give something else now."""
+        for read in self.by_place.values():
+            try:
+                now = read.get(read.holder, read.key)
+            except _GONE:
+                now = ...
+            if now is not read.value and not _same_value(now, read.value):
+                yield read
+
+    def changed(self) -> str | None:
+        """What is no longer as it was, if anything."""
+        for read in self.outdated():
+            return f"{read.label} changed"
+        return self._changed_within()
+
+    def _changed_within(self) -> str | None:
+        if not all(map(operator.is_, chain(*self._mappings), self._keys)):
+            return "the keys of a dict changed"
+        for is_same, label in self.contents:
+            if not is_same():
+                return f"the contents of {label} changed"
+        return None
+
+    def compiled(self) -> Callable[[], str | None]:
+        """`changed`, several times quicker: the reads are spelt out as one long condition.
+
+        It reads as `len(h0) == v0 and h1[k1] is v1 and ...`, so no user's text becomes code.
+        """
+        if len(self.by_place) > _MOST_SPELT_OUT:
+            return self.changed
+        names: dict[str, Any] = {"GONE": _GONE, "or_missing": or_missing, "in_full": self.changed}
+        names["within"], tests = self._changed_within, ["True"]
+        for i, read in enumerate(self.by_place.values()):
+            names.update(zip((f"g{i}", f"h{i}", f"k{i}", f"v{i}"), read, strict=False))
+            tests.append(_test_of(read).replace("#", str(i)))
+        rest = "within()" if self._mappings or self.contents else "None"
+        exec(_SOURCE.format(tests=" and ".join(tests), rest=rest), names)
+        return names.pop("changed")  # type: ignore[no-any-return]
+
+
+_SOURCE = """
+def changed():
+    try:
+        same = {tests}
+    except GONE:
+        same = False
+    return {rest} if same else in_full()
+"""
+
+
+def _test_of(read: Read) -> str:
+    """The quickest way to see that a read holds, with # in place of its number."""
+    if read.value is ...:
+        return "or_missing(g#, h#, k#) is v#"
+    if read.get is operator.length_hint:
+        return "len(h#) == v#"
+    if read.get is getattr and read.key in _OWN_NAMES:
+        return f"h#.{_OWN_NAMES[_OWN_NAMES.index(read.key)]} is v#"
+    is_item = read.get in (dict.get, types.MappingProxyType.get, operator.getitem)
+    is_plain = type(read.holder) in (dict, list, types.MappingProxyType)
+    if is_item and is_plain and read.value is not None:  # which `get` also gives for no item
+        return "h#[k#] is v#"
+    return "g#(h#, k#) is v#"
+
+
+def place_of(get: Any, holder: Any, key: Any) -> Hashable:
+    """A key that stands for a place for as long as its holder lives."""
+    return get, id(holder), key if isinstance(key, (str, int)) else id(key)
+
+
+def or_missing(get: Any, holder: Any, key: Any) -> Any:
+    """What is in a place, or `...` if it is empty."""
+    try:
+        return get(holder, key)
+    except _GONE:
+        return ...
+
+
+def _type_now(read: Read, _: None) -> type:
+    return type(read.get(read.holder, read.key))
+
+
+def _same_value(new: Any, old: Any) -> bool:
+    """Unlike ==, this tells 1 from 1.0 and 0.0 from -0.0, and NaN equals NaN."""
+    return type(new) is type(old) and isinstance(old, VALUES) and repr(new) == repr(old)
