@@ -9,6 +9,7 @@ from gradtape.devices.device import list_devices
 from gradtape.devices.placer import device
 from gradtape.gradient_tape import GradientTape
 from gradtape.gradients.registry import GradientRegistry, list_ops, register_gradient, registry
+from gradtape.launcher import end_job_on_error
 from gradtape.ops.creation import c_, r_
 from gradtape.ops.dlpack import from_dlpack
 from gradtape.ops.operation import ForwardOperation
@@ -101,6 +102,8 @@ _LATER: dict[str, str] = {  # name: the module that has it
     "segment_sum": "ops.segments",
     "sliding_window_view": "ops.windows",
 }
+
+end_job_on_error()
 
 
 def __getattr__(name: str) -> Any:

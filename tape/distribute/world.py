@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.launcher import is_awaited
+
 # Launchers tell their processes how many they are, or at least which of them each one is.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANKS = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID")
@@ -35,7 +37,7 @@ class World:
         self.host = self.everyone.Split_type(mpi.COMM_TYPE_SHARED)
         _catch_errors()
         self._process = os.getpid()
-        atexit.register(self._finish)
+        atexit.register(self.finish)
         self._share_cores()
 
     def meet(self, action: str, *numbers: float) -> np.ndarray[Any, Any]:
@@ -60,7 +62,7 @@ class World:
         """Whether MPI is still there, and this is the rank itself rather than a fork of it."""
         return os.getpid() == self._process and not self.mpi.Is_finalized()
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         """A rank that exits early meets the others here, and not in their next collective."""
         if self.is_running():
             try:
@@ -143,5 +145,13 @@ def size() -> int:
     return job.size if (job := world()) else 1
 
 
-if _was_launched():  # a rank may fail before its first collective, while loading its data
+def _join_to_finish() -> None:
+    """A rank that calls `sys.exit` before it has joined must not leave the others waiting."""
+    with contextlib.suppress(ImportError, RuntimeError):  # then no other rank can join either
+        if is_awaited() and (job := world()):
+            job.finish()
+
+
+if _was_launched():  # a rank may stop before its first collective, while loading its data
     _catch_errors()
+    atexit.register(_join_to_finish)

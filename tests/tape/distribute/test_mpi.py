@@ -43,15 +43,23 @@ def test_a_rank_that_stops_ends_the_job(how, message, tmp_path):
     assert "and ends the job" in job.stderr
 
 
-def test_an_error_before_the_first_collective_ends_the_job(tmp_path):
+@pytest.mark.parametrize(
+    ("imported", "stop", "message"),
+    [
+        ("gradtape", "raise OSError('no data')", "no data"),
+        ("gradtape.distribute", "raise OSError('no data')", "no data\nThis happened on rank 1"),
+        ("gradtape.distribute", "raise SystemExit", "rank 1 at the end of its script"),
+    ],
+)
+def test_a_rank_that_stops_before_joining_ends_the_job(imported, stop, message, tmp_path):
     code = (
-        "import os; from gradtape import distribute\n"
-        "assert os.environ['PMI_RANK'] == '0', 'no data here'\n"
-        "distribute.average(1.0)"
+        f"import os, {imported}\n"
+        f"if os.environ['PMI_RANK'] == '1': {stop}\n"
+        "gradtape.distribute.average(1.0)"
     )
     job = run_ranks(2, "-c", code, folder=tmp_path)
     assert job.returncode != 0
-    assert "no data here\nThis happened on rank 1 of 2" in job.stderr
+    assert message in job.stderr
 
 
 @pytest.mark.parametrize(
