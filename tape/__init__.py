@@ -14,18 +14,14 @@ from gradtape.ops.creation import c_, r_
 from gradtape.ops.dlpack import from_dlpack
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.overrides import PUBLIC
+from gradtape.ops.segments import segment_max, segment_mean, segment_sum
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.user_ops import register_op
 from gradtape.ops.values import array, constant, stop_gradient
 from gradtape.ops.variable import Variable
+from gradtape.ops.windows import sliding_window_view
 from gradtape.settings import settings as config
 from gradtape.tape import Tape
-from gradtape.transforms.custom import custom_gradient, grad_pass_through
-from gradtape.transforms.flatten import flatten
-from gradtape.transforms.forward import ForwardAccumulator, jvp
-from gradtape.transforms.jacobian import hessian, jacobian
-from gradtape.transforms.recompute import recompute_grad
-from gradtape.transforms.reverse import grad, hvp, value_and_grad, vjp
 from gradtape.transforms.vmap import vmap
 
 if TYPE_CHECKING:  # what `__getattr__` loads, spelled out for editors and type checkers
@@ -45,10 +41,12 @@ if TYPE_CHECKING:  # what `__getattr__` loads, spelled out for editors and type 
     from gradtape.graph.function import function as function
     from gradtape.graph.inference import TensorSpec as TensorSpec
     from gradtape.graph.inference import infer_shapes as infer_shapes
-    from gradtape.ops.segments import segment_max as segment_max
-    from gradtape.ops.segments import segment_mean as segment_mean
-    from gradtape.ops.segments import segment_sum as segment_sum
-    from gradtape.ops.windows import sliding_window_view as sliding_window_view
+    from gradtape.transforms.custom import custom_gradient, grad_pass_through
+    from gradtape.transforms.flatten import flatten
+    from gradtape.transforms.forward import ForwardAccumulator, jvp
+    from gradtape.transforms.jacobian import hessian, jacobian
+    from gradtape.transforms.recompute import recompute_grad
+    from gradtape.transforms.reverse import grad, hvp, value_and_grad, vjp
     from gradtape.twins import *  # noqa: F403
 
 __all__ = [
@@ -80,6 +78,10 @@ __all__ = [
     "register_gradient",
     "register_op",
     "registry",
+    "segment_max",
+    "segment_mean",
+    "segment_sum",
+    "sliding_window_view",
     "stop_gradient",
     "value_and_grad",
     "vjp",
@@ -88,20 +90,20 @@ __all__ = [
 
 # Loaded on first use, to keep `import gradtape` quick.
 _SUBMODULES = {"distribute", "fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
-_LATER: dict[str, str] = {  # name: the module that has it
-    "GradientCheckError": "gradcheck",
-    "TensorSpec": "graph.inference",
-    "check_gradient": "gradcheck",
-    "function": "graph.function",
-    "infer_shapes": "graph.inference",
-    "load": "checkpoints",
-    "profile": "explain",
-    "save": "checkpoints",
-    "segment_max": "ops.segments",
-    "segment_mean": "ops.segments",
-    "segment_sum": "ops.segments",
-    "sliding_window_view": "ops.windows",
+_NAMES_IN = {
+    "checkpoints": ["load", "save"],
+    "explain": ["profile"],
+    "gradcheck": ["GradientCheckError", "check_gradient"],
+    "graph.function": ["function"],
+    "graph.inference": ["TensorSpec", "infer_shapes"],
+    "transforms.custom": ["custom_gradient", "grad_pass_through"],
+    "transforms.flatten": ["flatten"],
+    "transforms.forward": ["ForwardAccumulator", "jvp"],
+    "transforms.jacobian": ["hessian", "jacobian"],
+    "transforms.recompute": ["recompute_grad"],
+    "transforms.reverse": ["grad", "hvp", "value_and_grad", "vjp"],
 }
+_LATER = {name: module for module, names in _NAMES_IN.items() for name in names}
 
 end_job_on_error()
 
