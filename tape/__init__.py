@@ -1,6 +1,7 @@
 """Automatic differentiation of plain NumPy, with a gradient tape."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -117,7 +118,7 @@ def __getattr__(name: str) -> Any:
         value = PUBLIC[function]  # the twin of a NumPy function
     else:
         raise AttributeError(f"module 'gradtape' has no attribute {name!r}")
-    globals()[name] = value
+    setattr(sys.modules[__name__], name, value)  # gt.function would object to globals()
     return value
 
 

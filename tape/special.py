@@ -5,6 +5,7 @@ own ufuncs also accept tensors.
 """
 
 import importlib
+import sys
 from typing import Any
 
 from gradtape.ops import softmax as log_space
@@ -48,7 +49,7 @@ def __getattr__(name: str) -> Any:
         ) from error
     if name not in functions:
         raise AttributeError(f"module 'gradtape.special' has no attribute {name!r}")
-    globals()[name] = functions[name]
+    setattr(sys.modules[__name__], name, functions[name])
     return functions[name]
 
 

@@ -40,3 +40,12 @@ def test_each_public_function_has_a_docstring():
             found[f"{owner.__name__}.{name}"] = getattr(owner, name)
     public = {name: x for name, x in found.items() if "._" not in name and callable(x)}
     assert [name for name, x in public.items() if not inspect.getdoc(x)] == []
+
+
+def test_a_name_that_loads_inside_a_trace_does_not_spoil_it(monkeypatch):
+    for module, name in (gt, "grad"), (gt, "sin"), (gt.special, "erf"):
+        getattr(module, name)
+        monkeypatch.delitem(vars(module), name)
+    compiled = gt.function(lambda x: gt.grad(gt.sin)(x) + gt.special.erf(x))
+    assert [compiled(gt.constant(0.0)) for _ in range(2)] == [1, 1]
+    assert (compiled.traces, compiled.replays) == (1, 1), compiled.explain()
