@@ -96,7 +96,7 @@ class Loop:
             if drifts or parts > 1:
                 result = _as_one_row(views[i])
                 views[i], operands[i] = _partial_totals(result, operands[i], parts, widen=drifts)
-                finishing += _finish(views[i], write.combine, result)
+                finishing += combined_rows(views[i], write.combine, result)
         kernel = LoopKernel(shape, span, tuple(operands), tuple(self._body), tuple(self._writes))
         return [Launch(kernel, views, tasks), *finishing]
 
@@ -150,13 +150,13 @@ def _partial_totals(result: View, total: Operand, parts: int, widen: bool) -> tu
     return partial, Operand(partial.dtype, strides, None, task_stride)
 
 
-def _finish(partial: View, combine: str, result: View) -> list[Launch]:
+def combined_rows(partial: View, combine: str, result: View) -> list[Launch]:
     """Combine the rows of partial results, and give the total the dtype of the result."""
-    loop = Loop(partial.shape)
+    loop, result = Loop(partial.shape), _as_one_row(result)
     if partial.shape[0] == 1:
         loop.store(loop.load(partial), result)
         return loop.launches()
     total = result if partial.dtype == result.dtype else View.fresh(result.shape, partial.dtype)
     loop.reduce(loop.load(partial), combine, (0,), total)
     launches = loop.launches(divisible=False)
-    return launches if total is result else launches + _finish(total, combine, result)
+    return launches if total is result else launches + combined_rows(total, combine, result)

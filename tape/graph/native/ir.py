@@ -5,7 +5,7 @@ contains anything that a user wrote.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,9 +41,52 @@ class Code:
         )
         return self.emit(f"call {result} @llvm.{name}({', '.join(map(' '.join, arguments))})")
 
-    def least(self, a: str, b: str | int) -> str:
+    def least(self, a: str | int, b: str | int) -> str | int:
         """The smaller of two integers."""
-        return self.call("i64", "smin.i64", ("i64", a), ("i64", str(b)))
+        if isinstance(a, int) and isinstance(b, int):
+            return min(a, b)
+        return self.call("i64", "smin.i64", ("i64", str(a)), ("i64", str(b)))
+
+    def digits(self, number: str | int, counts: Sequence[int]) -> list[Any]:
+        """The indices that a flat index stands for, in an array whose shape is `counts`."""
+        digits: list[Any] = []
+        for count in reversed(counts):
+            digits.append(self.emit(f"urem i64 {number}, {count}") if count > 1 else 0)
+            number = self.emit(f"udiv i64 {number}, {count}") if count > 1 else number
+        return digits[::-1]
+
+    def share(self, index: str | int, each: int, length: int) -> tuple[Any, Any]:
+        """The start and stop of one part of `range(length)`, cut into parts of `each`."""
+        if each >= length:
+            return 0, length
+        start = self.emit(f"mul i64 {index}, {each}")
+        return start, self.least(self.emit(f"add i64 {start}, {each}"), length)
+
+    def moved_back(self, index: str | int, each: int, length: int) -> str | int:
+        """The start of such a part, if the last overlaps the one before instead of being short."""
+        start = index * each if isinstance(index, int) else self.emit(f"mul i64 {index}, {each}")
+        return self.least(start, length - each) if length % each else start
+
+    def scratch(self, nbytes: int) -> str:
+        """Some memory on the stack of the thread that runs the kernel."""
+        name = self._fresh("%s")
+        self.lines[0] += f" {name} = alloca [{nbytes} x i8], align 64"
+        return name
+
+    def prefetch(self, pointer: str) -> None:
+        """Ask for a line of memory ahead of its use. Any address will do: nothing is read."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+
+    @contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        """Code that runs if a scalar is true."""
+        then, after = self._fresh("then"), self._fresh("after")
+        self.lines.append(f"br i1 {condition}, label %{then}, label %{after}")
+        self._begin(then)
+        yield
+        self.lines.append(f"br label %{after}")
+        self._begin(after)
 
     def advance(self, pointer: str, index: str | int, stride: int = 1) -> str:
         """A pointer moved on by `index * stride` bytes."""
@@ -51,6 +94,10 @@ class Code:
             return pointer
         step = index * stride if isinstance(index, int) else self.emit(f"mul i64 {index}, {stride}")
         return self.emit(f"getelementptr i8, ptr {pointer}, i64 {step}")
+
+    def advance_each(self, pointers: list[str], index: Any, strides: Iterable[int]) -> list[str]:
+        """Some pointers, each moved on by `index` of its own stride."""
+        return [self.advance(x, index, step) for x, step in zip(pointers, strides, strict=True)]
 
     def operand(self, number: int) -> str:
         """A kernel's operand: its table gives a slot, which holds an address, and an offset."""

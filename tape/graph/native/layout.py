@@ -46,13 +46,6 @@ class View(NamedTuple):
         )
         return all(length == 1 or has == wants for length, has, wants in steps)
 
-    def in_panels(self, axis: int, width: int) -> "View":
-        """This array with an axis split into a new first axis and a last one of this width."""
-        others = [i for i in range(len(self.shape)) if i != axis]
-        shape = self.shape[axis] // width, *[self.shape[i] for i in others], width
-        strides = self.strides[axis] * width, *[self.strides[i] for i in others], self.strides[axis]
-        return self._replace(shape=shape, strides=strides)
-
     def broadcast(self, shape: Shape) -> "View":
         """This array stretched to a shape."""
         if shape == self.shape:

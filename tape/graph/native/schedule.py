@@ -4,17 +4,19 @@ Each shape has one open loop, which elementwise nodes and reductions of that sha
 closes when something needs one of its values in memory, so it runs as late as it can.
 """
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradtape.graph.graph import Graph, Node, Value
-from gradtape.graph.native.contraction import contraction
 from gradtape.graph.native.extra_ops import window_strides
 from gradtape.graph.native.fusion import Launch, Loop
 from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
-from gradtape.graph.native.layout import View
+from gradtape.graph.native.layout import View, ceil_div
+from gradtape.graph.native.panels import PackKernel
 from gradtape.graph.native.rows import RowsKernel
+from gradtape.graph.native.tiling import contraction
 from gradtape.ops.index import ARRAY
 from gradtape.ops.op import Shape
 from gradtape.ops.values import compact
@@ -22,6 +24,8 @@ from gradtape.ops.values import compact
 _VIEWS = {"Reshape", "Transpose", "BroadcastTo", "GetItem", "Place", "Windows"}
 _ASSEMBLIES = {"Concatenate", "Stack", "Scatter", "SetItem"}
 _SCHEDULED = {*_VIEWS, *_ASSEMBLIES, "Contract", "TakeRows", "AddRows"}
+_OFTEN = 3  # products with the same right factor, which is then packed once for all
+_PACKED_AT_ONCE = 2**16  # bytes
 
 
 class Outside(NamedTuple):
@@ -51,6 +55,8 @@ class Schedule:
         self._open: dict[Shape, Loop] = {}
         self._homes: dict[Value, Loop] = {}
         self._copies: dict[View, View] = {}
+        self._packs: dict[tuple[PackKernel, View], View] = {}
+        self._factors = Counter([x.inputs[1] for x in graph.nodes if x.op.name == "Contract"])
         for node in graph.nodes:
             if (dtype := working_dtype(node)) is not None:
                 self._fuse(node, dtype)
@@ -198,7 +204,16 @@ class Schedule:
     def _contract(self, node: Node) -> None:
         a, b = map(self._in_memory, node.inputs)
         result = self._views[node.outputs[0]] = View.fresh(node.outputs[0].shape, a.dtype)
-        self._steps.append(contraction(a, b, result, self._copy, **node.attrs))
+        reuses_b = self._factors[node.inputs[1]] >= _OFTEN
+        self._steps += contraction(a, b, result, self._pack, reuses_b, **node.attrs)
+
+    def _pack(self, kernel: PackKernel, view: View) -> View:
+        if (kernel, view) not in self._packs:
+            shape = kernel.tasks, kernel.panel_bytes // view.dtype.itemsize
+            panels = self._packs[kernel, view] = View.fresh(shape, view.dtype)
+            grain = ceil_div(_PACKED_AT_ONCE, kernel.panel_bytes)
+            self._steps.append(Launch(kernel, [view, panels], kernel.tasks, grain))
+        return self._packs[kernel, view]
 
     def _outside(self, node: Node) -> None:
         inputs = list(map(self._in_memory, node.inputs))

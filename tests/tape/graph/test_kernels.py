@@ -201,3 +201,18 @@ def test_compiled_lengths_survive_squares_that_are_out_of_range(dtype):
 )
 def test_rolls(shift, axis):
     check_exactly(lambda x: 2 * np.roll(x, shift, axis), np.random.default_rng(0), ((3, 5), "f8"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "turned"),
+    [(256, 70, 75, True), (13, 2311, 37, True), (409, 1100, 19, False), (1700, 9, 21, False)],
+)
+def test_products_in_pieces_and_panels(rows, depth, columns, turned):
+    def f(a, b):
+        a = a.T if turned else a
+        return a @ b, (a + 1) @ b[::-1].T.T, [a[i::3] @ (b * 2) for i in range(3)]
+
+    rng = np.random.default_rng(0)
+    a = whole_numbers(rng, (depth, rows) if turned else (rows, depth), "f4")
+    b = whole_numbers(rng, (depth, columns), "f4")
+    assert_replays(f, a, b, traced_on=[a * 0, b * 0])

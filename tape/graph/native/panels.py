@@ -1,0 +1,103 @@
+"""Packing: copying a strip of a matrix so that a product can read it in order.
+
+Rows that lie far apart fall on the same few sets of the cache, and each fills only part of a line.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from gradtape.graph.native.ir import Code, DType, Vector
+from gradtape.graph.native.layout import ceil_div
+from gradtape.graph.native.machine import VECTOR_BYTES
+
+
+class Panel(NamedTuple):
+    """A strip of `width` columns, which lie `stride` bytes apart. A row is a few vectors."""
+
+    dtype: DType
+    width: int
+    stride: int
+    is_packed: bool = False
+
+    @property
+    def filled(self) -> int:
+        """The columns in each vector."""
+        return min(self.width, VECTOR_BYTES // self.dtype.itemsize)
+
+    @property
+    def lanes(self) -> int:
+        return 1 << (self.filled - 1).bit_length()
+
+    @property
+    def starts(self) -> list[int]:
+        """Each vector's first column. A last one that would stick out moves back."""
+        return [min(start, self.width - self.filled) for start in range(0, self.width, self.filled)]
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of a row once it is packed."""
+        return len(self.starts) * self.lanes * self.dtype.itemsize
+
+    def packed(self) -> "Panel":
+        """This panel with its vectors side by side."""
+        return self._replace(stride=self.dtype.itemsize, is_packed=True)
+
+    def load(self, code: Code, row: str) -> list[Vector]:
+        """Read one row."""
+        starts = range(0, self.width, self.lanes) if self.is_packed else self.starts
+        count = self.lanes if self.is_packed else self.filled
+        return [
+            code.load(code.advance(row, i, self.stride), self.dtype, self.stride, self.lanes, count)
+            for i in starts
+        ]
+
+    def store(self, code: Code, vectors: list[Vector], row: str) -> None:
+        """Write one row."""
+        starts = range(0, self.width, self.lanes) if self.is_packed else self.starts
+        count = self.lanes if self.is_packed else self.filled
+        for i, vector in zip(starts, vectors, strict=True):
+            code.store(vector, code.advance(row, i, self.stride), self.stride, count)
+
+    def pack(self, code: Code, source: str, target: str, levels: list[tuple[Any, ...]]) -> None:
+        """Copy the rows of some levels, each a length and the strides in source and target."""
+        with nested(code, [source, target], levels) as (source, target):
+            self.packed().store(code, self.load(code, source), target)
+
+
+@contextmanager
+def nested(
+    code: Code, pointers: list[str], levels: list[tuple[Any, ...]], carried: Any = None
+) -> Iterator[list[str]]:
+    """Loops within loops, each a length and a stride for each pointer. Gives the moved pointers."""
+    with ExitStack() as loops:
+        for length, *strides in levels:
+            index = loops.enter_context(code.loop(0, length, 1, carried))
+            pointers = code.advance_each(pointers, index, strides)
+        yield pointers
+
+
+class PackKernel(NamedTuple):
+    """Packs a whole matrix, a panel in each task, for products that read it again and again."""
+
+    panel: Panel
+    columns: int
+    rows: tuple[tuple[int, int, int], ...]  # levels, as for `Panel.pack`
+
+    @property
+    def panel_bytes(self) -> int:
+        return math.prod([length for length, _, _ in self.rows]) * self.panel.row_bytes
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.columns, self.panel.width)
+
+    def write(self, code: Code) -> None:
+        """Write the kernel's code."""
+        matrix, panels = map(code.operand, range(2))
+        with code.loop("%first", "%end") as task:
+            column = code.moved_back(task, self.panel.width, self.columns)
+            source = code.advance(matrix, column, self.panel.stride)
+            target = code.advance(panels, task, self.panel_bytes)
+            self.panel.pack(code, source, target, list(self.rows))
