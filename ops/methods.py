@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, Method] = {
 
 # Methods that take the same arguments as the NumPy function of their name.
 _AS_IN_NUMPY = (
-    "all any argmax argmin argpartition argsort clip conj conjugate cumprod cumsum diagonal dot "
+    "all any argmax argmin argpartition argsort clip cumprod cumsum diagonal dot "
     "max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take "
     "trace var"
 )
@@ -73,7 +73,7 @@ def _numpy_method(name: str) -> Method:
     function = getattr(np, name)
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Array:
-        return function(self, *args, **kwargs)
+        return array_function(self, function, (), (self, *args), kwargs)  # as NumPy would
 
     method.__name__, method.__doc__ = name, f"`np.{name}` of this tensor."
     return method
@@ -153,6 +153,8 @@ _METHODS: dict[str, Any] = {
     "transpose": transpose,
     "astype": astype,
     "choose": choose,
+    "conj": elementwise.conjugate,
+    "conjugate": elementwise.conjugate,
     "copy": copy,
     "read_value": copy,
     "flatten": shapes.ravel,

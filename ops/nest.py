@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice, repeat
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from gradtape.ops.tensor import Tensor
 
 IsLeaf = Callable[[Any], bool] | None
-_ARRAYS = frozenset({Tensor, np.ndarray})  # the usual leaves, known at a glance
+_ARRAYS, _SEQUENCES = (Tensor, np.ndarray), (list, tuple)  # the usual leaves and containers
 
 
 def _rank(key: Any) -> tuple[int, Any]:
@@ -20,98 +21,100 @@ def _rank(key: Any) -> tuple[int, Any]:
     return (0, key) if type(key) is int else (1, str(key))
 
 
-def _children(nest: Any, is_leaf: IsLeaf) -> Iterable[tuple[Any, Any]] | None:
-    """A container's (key, child) pairs, or None for a leaf."""
-    if is_leaf and is_leaf(nest):
-        return None
-    if isinstance(nest, (list, tuple)):
-        return enumerate(nest)
+def _children(nest: Any) -> dict[Any, Any] | None:
+    """A container's children by key, or None for a leaf."""
+    if isinstance(nest, _SEQUENCES):
+        return dict(enumerate(nest))
     if isinstance(nest, dict):
         # Sorted, so that dicts which are equal also flatten alike.
-        return [(key, nest[key]) for key in sorted(nest, key=_rank)]
+        return {key: nest[key] for key in sorted(nest, key=_rank)}
     if hasattr(type(nest), "__dataclass_fields__"):
-        return [(field.name, getattr(nest, field.name)) for field in dataclasses.fields(nest)]
+        return {field.name: getattr(nest, field.name) for field in dataclasses.fields(nest)}
     return None
 
 
-def is_flat(nest: Any, is_leaf: IsLeaf = None) -> bool:
-    """Whether this is the commonest nest, a plain list or tuple of tensors, which needs no walk."""
-    if type(nest) is not list and type(nest) is not tuple:
-        return False
-    return all(map(isinstance, nest, repeat(Tensor))) and not (is_leaf and is_leaf(nest))
+def is_flat(nest: Any) -> bool:
+    """Whether this is the commonest nest, a plain list or tuple of tensors."""
+    return type(nest) in _SEQUENCES and all(map(isinstance, nest, repeat(Tensor)))
 
 
 def flatten(nest: Any, is_leaf: IsLeaf = None) -> list[Any]:
     """The leaves, from left to right. Dicts go by sorted key."""
-    if type(nest) is Tensor:
+    if isinstance(nest, _ARRAYS) or (is_leaf and is_leaf(nest)):
         return [nest]
-    if is_flat(nest, is_leaf):
-        return list(nest)
-    if type(nest) in _ARRAYS or (children := _children(nest, is_leaf)) is None:
-        return [nest]
+    if not isinstance(nest, _SEQUENCES):
+        if (children := _children(nest)) is None:
+            return [nest]
+        nest = children.values()
     leaves = []
-    for _, child in children:
-        if type(child) in _ARRAYS:
+    for child in nest:
+        if isinstance(child, _ARRAYS):
             leaves.append(child)
         else:
             leaves += flatten(child, is_leaf)
     return leaves
 
 
-def pack(nest: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
-    """A nest like this one with other leaves: the inverse of `flatten`."""
-    if is_flat(nest, is_leaf):
-        return type(nest)(islice(leaves, len(nest)))
-    return _pack(nest, iter(leaves), is_leaf)
-
-
-def _pack(nest: Any, leaves: Iterator[Any], is_leaf: IsLeaf) -> Any:
-    if type(nest) in _ARRAYS or (children := _children(nest, is_leaf)) is None:
-        return next(leaves)
-    if isinstance(nest, (list, tuple)):
-        items = [_pack(child, leaves, is_leaf) for child in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    packed = copy.copy(nest)
+def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None) -> Any:
+    """A nest like this one, with a function applied to each leaf, from left to right."""
+    if isinstance(nest, _ARRAYS) or (is_leaf and is_leaf(nest)):
+        return function(nest)
+    if isinstance(nest, _SEQUENCES):
+        items, kind = [], type(nest)
+        for child in nest:
+            is_array = isinstance(child, _ARRAYS)
+            items.append(function(child) if is_array else map_leaves(function, child, is_leaf))
+        if kind is list:
+            return items
+        return kind(*items) if hasattr(nest, "_fields") else kind(items)
+    if (children := _children(nest)) is None:
+        return function(nest)
+    packed = nest.copy() if type(nest) is dict else copy.copy(nest)
     store: Any = type(nest).__setitem__ if isinstance(nest, dict) else object.__setattr__
-    for key, child in children:
-        store(packed, key, _pack(child, leaves, is_leaf))
+    for key, child in children.items():
+        store(packed, key, map_leaves(function, child, is_leaf))
     return packed
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None) -> Any:
-    """A nest like this one, with a function applied to each leaf."""
-    return pack(nest, [function(leaf) for leaf in flatten(nest, is_leaf)], is_leaf)
+def pack(nest: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
+    """A nest like this one with other leaves, one for each of its own: the inverse of `flatten`."""
+    return map_leaves(partial(next, iter(leaves)), nest, is_leaf)
 
 
 def paths(nest: Any, name: str, is_leaf: IsLeaf = None) -> list[str]:
     """Where each leaf is, as text for an error: `sources[1]['w']`."""
-    children = _children(nest, is_leaf)
-    if children is None:
+    if (is_leaf and is_leaf(nest)) or (children := _children(nest)) is None:
         return [name]
-    return [path for key, child in children for path in paths(child, f"{name}[{key!r}]", is_leaf)]
+    return [path for key, x in children.items() for path in paths(x, f"{name}[{key!r}]", is_leaf)]
 
 
 def structure(nest: Any) -> Any:
     """A key that is equal for nests which differ only in their leaves."""
-    children = _children(nest, None)
-    if children is None:
+    if isinstance(nest, _ARRAYS) or (children := _children(nest)) is None:
         return None
-    return type(nest), tuple([(key, structure(child)) for key, child in children])
+    return type(nest), tuple(zip(children, map(structure, children.values()), strict=True))
 
 
 def flatten_like(model: Any, nest: Any, name: str) -> list[Any]:
     """The part of `nest` at each leaf of `model`, which it must match down to there."""
-    children = _children(model, None)
-    if children is None:
+    if isinstance(model, _ARRAYS):
         return [nest]
-    expected, found = dict(children), dict(_children(nest, None) or ())
-    if list(expected) != list(found):
+    if isinstance(model, _SEQUENCES) and isinstance(nest, _SEQUENCES) and len(model) == len(nest):
+        keys: Iterable[Any] = range(len(model))
+    elif (expected := _children(model)) is None:
+        return [nest]
+    elif (keys := list(expected)) == list(found := _children(nest) or {}):
+        model, nest = expected, found
+    else:
         raise ValueError(
-            f"{name} must be a {type(model).__name__} with the entries {list(expected)}, but is a "
+            f"{name} must be a {type(model).__name__} with the entries {keys}, but is a "
             f"{type(nest).__name__} with {list(found) or 'none'}. Give it the same structure."
         )
-    return [
-        leaf
-        for key, child in expected.items()
-        for leaf in flatten_like(child, found[key], f"{name}[{key!r}]")
-    ]
+    parts = []
+    for key in keys:
+        child = model[key]
+        if child is None or isinstance(child, (Tensor, np.ndarray, int)):
+            parts.append(nest[key])
+        else:
+            parts += flatten_like(child, nest[key], f"{name}[{key!r}]")
+    return parts

@@ -95,7 +95,7 @@ def ufunc_op(
 def array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """`Tensor.__array_ufunc__`."""
     if method != "__call__":
-        return _call((ufunc, method), getattr(ufunc, method), inputs, kwargs)
+        return array_function(self, getattr(ufunc, method), (), inputs, kwargs, (ufunc, method))
     implementation = IMPLEMENTATIONS.get(ufunc) or _load_implementation(ufunc)
     if not implementation:
         return _run_untracked(ufunc, inputs, kwargs, None)
@@ -145,13 +145,11 @@ def _with_keywords(
     return nest.map_leaves(lambda x: np.where(where, x, x.dtype.type(0)), results)
 
 
-def array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """`Tensor.__array_function__`."""
-    return _call(function, function, args, kwargs)
-
-
-def _call(key: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    implementation = IMPLEMENTATIONS.get(key)
+def array_function(
+    self: Tensor, function: Any, types: Any, args: Any, kwargs: dict[str, Any], key: Any = None
+) -> Any:
+    """`Tensor.__array_function__`. `key` is that of the implementation, if not the function."""
+    implementation = IMPLEMENTATIONS.get(key or function)
     if implementation is None:
         return _run_untracked(function, args, kwargs, None)
     try:

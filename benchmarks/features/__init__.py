@@ -94,7 +94,7 @@ def model(xp):
 
 def softplus(xp, x):
     """Return the function that is given a rule of its own."""
-    return xp.log1p(xp.exp(x))
+    return xp.log(1 + xp.exp(x))
 
 
 def softplus_rule(xp, x, upstream):

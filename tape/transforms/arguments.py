@@ -1,7 +1,8 @@
 """What the transforms share: taking plain NumPy in, and handing plain NumPy back."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from gradtape.ops import buffers, nest
 from gradtape.ops.listeners import current
 from gradtape.ops.tensor import Tensor, is_trainable
-from gradtape.ops.values import array, as_tensor, matching
+from gradtape.ops.values import array, as_tensor, identity, matching
 
 Argnums: TypeAlias = int | Sequence[int]
 
@@ -23,46 +24,43 @@ def is_number_list(x: Any) -> bool:
     return all(isinstance(item, int | float | complex) for item in x)
 
 
-def as_primals(values: Any, call: str, name: str = "the argument") -> Any:
+def as_primals(values: Any, call: str, name: str) -> Any:
     """A nest of new tensors with these values, to differentiate by.
 
     New, so that a tensor which is also closed over, or passed twice, is not mistaken for them.
     """
-    leaves = []
-    for i, leaf in enumerate(nest.flatten(values, is_number_list)):
-        tensor = None if leaf is None or isinstance(leaf, str) else array(leaf)
-        if tensor is None or not is_trainable(tensor.dtype):
-            found = f"a {type(leaf).__name__}" if tensor is None else f"{tensor.dtype} values"
-            raise TypeError(
-                f"{call} got {found} in {nest.paths(values, name, is_number_list)[i]}, which has "
-                "no gradient. Use floats, such as 3.0 for 3, or choose other argnums."
-            )
-        leaves.append(tensor)
-    return nest.pack(values, leaves, is_number_list)
 
-
-def choose(
-    f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: Argnums, call: str
-) -> tuple[Callable[[Any], Any], Any]:
-    """`f` as a function of one nest, the arguments in `argnums`; and that nest, as primals."""
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
-    positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
-    if len(set(positions)) != len(numbers):
+    def primal(leaf: Any) -> Tensor:
+        tensor = None if leaf is None or isinstance(leaf, str) else new_tensor(leaf)
+        if tensor is not None and is_trainable(tensor.dtype):
+            return tensor
+        found = f"a {type(leaf).__name__}" if tensor is None else f"{tensor.dtype} values"
+        place = [x is leaf for x in nest.flatten(values, is_number_list)].index(True)
         raise TypeError(
-            f"{call} has argnums={argnums}, but the call has {len(args)} positional arguments. "
-            "Pass each argument to differentiate by position, and name it once."
+            f"{call} got {found} in {nest.paths(values, name, is_number_list)[place]}, which has "
+            "no gradient. Use floats, such as 3.0 for 3, or choose other argnums."
         )
 
-    def of_chosen(chosen: Any) -> Any:
-        replaced = list(args)
-        for position, value in zip(
-            positions, [chosen] if isinstance(argnums, int) else chosen, strict=True
-        ):
-            replaced[position] = value
-        return f(*replaced, **kwargs)
+    return nest.map_leaves(primal, values, is_number_list)
 
-    primals = tuple([as_primals(args[i], call, f"args[{i}]") for i in positions])
-    return of_chosen, primals[0] if isinstance(argnums, int) else primals
+
+def new_tensor(x: Any) -> Tensor:
+    """`gt.array`, by the shortest way for a tensor."""
+    return identity(x) if isinstance(x, Tensor) else array(x)
+
+
+def choose(args: Sequence[Any], argnums: Argnums, call: str) -> tuple[list[Any], Any]:
+    """The arguments with those in `argnums` made primals, and those primals as one nest."""
+    numbers = (argnums,) if isinstance(argnums, int) else argnums
+    replaced, primals = list(args), {}
+    for number in numbers:
+        if not -len(args) <= number < len(args) or (i := number % len(args)) in primals:
+            raise TypeError(
+                f"{call} has argnums={argnums}, but the call has {len(args)} positional arguments. "
+                "Pass each argument to differentiate by position, and name it once."
+            )
+        replaced[i] = primals[i] = as_primals(args[i], call, f"args[{i}]")
+    return replaced, replaced[argnums] if isinstance(argnums, int) else tuple(primals.values())
 
 
 def split_aux(result: Any, has_aux: bool, call: str) -> tuple[Any, Any]:
@@ -82,18 +80,22 @@ def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
 
     `fresh` is the part of it whose tensors nobody else holds, so that it may need no copy.
     """
-    if current().active() or any(isinstance(x, Tensor) for x in nest.flatten(arguments)):
+    if _has_tensor(nest.flatten(arguments)) or current().active():
         return result
-    spare = {id(x) for x in nest.flatten(fresh)}
 
     def plain(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if id(x) in spare and x.nbytes >= buffers.LARGE and _owns_its_memory(x):
+        if x._value.nbytes >= buffers.LARGE and id(x) in spare and _owns_its_memory(x):
             return x._value
-        return np.array(x._value)[()] if x.ndim == 0 else np.array(x._value)
+        return np.array(x._value) if x._value.ndim else x._value[()]
 
+    spare = set(map(id, nest.flatten(fresh)))
     return nest.map_leaves(plain, result)
+
+
+def _has_tensor(leaves: list[Any]) -> bool:
+    return any(map(isinstance, leaves, repeat(Tensor)))
 
 
 def _owns_its_memory(x: Tensor) -> bool:
@@ -108,21 +110,28 @@ def _owns_its_memory(x: Tensor) -> bool:
 
 
 def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, Any]:
-    """The arguments of a function and a direction for each, as two tuples of matching nests."""
+    """The arguments of a function as a tuple of primals, and the tangents as given for that."""
     if type(primals) not in (tuple, list) or is_number_list(primals):
         several = type(primals) is list and isinstance(tangents, list | tuple)
         primals, tangents = (primals, tangents) if several else ((primals,), (tangents,))
-    inputs = tuple([as_primals(x, call, f"primals[{i}]") for i, x in enumerate(primals)])
-    given = nest.flatten_like(inputs, tangents, "tangents")
-    leaves = zip(given, nest.flatten(inputs), strict=True)
-    return inputs, nest.pack(inputs, [matching(t, x, "A tangent", "primal") for t, x in leaves])
+    return as_primals(tuple(primals), call, "primals"), tangents
+
+
+def directions_of(primals: Any, tangents: Any) -> list[Tensor]:
+    """The tangent of each leaf of the primals, as a tensor of its shape and dtype."""
+    given = nest.flatten_like(primals, tangents, "tangents")
+    return list(map(matching, given, nest.flatten(primals), repeat("A tangent"), repeat("primal")))
 
 
 def as_results(values: Any) -> Any:
     """What a function returned, with every leaf as a tensor."""
-    if any(leaf is None for leaf in nest.flatten(values)):
+    return nest.map_leaves(_as_result, values, is_number_list)
+
+
+def _as_result(leaf: Any) -> Tensor:
+    if leaf is None:
         raise TypeError(
             "A transform got None among the results of its function. Return arrays, and pass "
             "anything else as auxiliary data with has_aux=True."
         )
-    return nest.map_leaves(as_tensor, values, is_number_list)
+    return as_tensor(leaf)

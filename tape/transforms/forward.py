@@ -10,21 +10,22 @@ from typing import Any, Self
 import numpy as np
 
 from gradtape.curvature import nudge_for
-from gradtape.discarded import found_nan
+from gradtape.discarded import any_nan, found_nan
 from gradtape.gradient_tape import Unconnected, tensor_leaves, trainable_leaves
 from gradtape.gradients.registry import registry
 from gradtape.ops import nest
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.interrupts import unwinding
-from gradtape.ops.listeners import Exit, Listener, Stack, current, using
+from gradtape.ops.listeners import STACK, Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, next_id, unwrap, wrap
-from gradtape.ops.values import matching, zeros
+from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
 from gradtape.transforms.arguments import (
     as_results,
+    directions_of,
     like_arguments,
     primals_and_tangents,
     split_aux,
@@ -43,18 +44,15 @@ class ForwardAccumulator(Listener):
     differentiates = True
 
     def __init__(self, primals: Any, tangents: Any) -> None:
+        # By tensor id: a tangent, or the error to raise if anyone asks for it; and for a computed
+        # tensor, the weak reference that removes the entry.
+        self._tangents: dict[int, tuple[Array, weakref.ref[Any] | None]] = {}
         leaves = trainable_leaves(primals, "ForwardAccumulator", "primals")
-        given = nest.flatten_like(primals, tangents, "tangents")
-        self._primals = {
-            primal: matching(tangent, primal, "A tangent", "primal")
-            for primal, tangent in zip(leaves, given, strict=True)
-        }
+        self._primals = dict(zip(leaves, directions_of(primals, tangents), strict=True))
         if len(self._primals) != len(leaves):
             raise ValueError("ForwardAccumulator got the same primal twice. Add its tangents up.")
-        # By tensor id: a tangent, or the error to raise if anyone asks for it.
-        self._tangents: dict[int, Array] = {x.id: t for x, t in self._primals.items()}
-        self._lifetimes: dict[int, _Lifetime] = {}
-        self._forget = functools.partial(_forget, weakref.ref(self))
+        for primal, tangent in self._primals.items():
+            self._tangents[primal.id] = tangent, None
         self._first_id = NO_ID  # of the tensors that were made since it was first entered
         self._needs_curvature = False  # for a second derivative, which only a tape can supply
 
@@ -68,13 +66,17 @@ class ForwardAccumulator(Listener):
         self.passive = not current().listeners
         self._first_id = self._first_id or next_id()
         self.open()
-        with using(current().for_arrays()), np.errstate(all="ignore"):
-            self._on_arrays = contextvars.copy_context()  # far quicker to enter than those two
+        self._on_arrays = contextvars.copy_context()  # far quicker to enter than two `with` blocks
+        self._on_arrays.run(STACK.set, current().for_arrays())
+        self._on_arrays.run(np.errstate(all="ignore").__enter__)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
         del self._on_arrays
+
+    def __del__(self) -> None:
+        vars(self).get("_tangents", {}).clear()  # its entries refer back to it
 
     def jvp(self, tensors: Any, unconnected_gradients: Unconnected = "none") -> Any:
         """The tangent of each tensor in a nest: None or zeros where no primal affects it."""
@@ -84,13 +86,16 @@ class ForwardAccumulator(Listener):
             )
         tangents = []
         for tensor in tensor_leaves(tensors, "jvp", "tensors"):
-            tangent: Array = self._primals.get(tensor, self._tangents.get(tensor.id))
+            tangent: Array = self._primals.get(tensor, self._tangent_of(tensor.id))
             if isinstance(tangent, LookupError):
                 raise copy.copy(tangent)
             if tangent is None and unconnected_gradients == "zero":
                 tangent = zeros(tensor.shape, tensor.dtype)
             tangents.append(_wrapped(tangent))
         return nest.pack(tensors, tangents)
+
+    def _tangent_of(self, tensor_id: int) -> Array:
+        return self._tangents.get(tensor_id, (None,))[0]
 
     def tracks(self, tensor: Tensor) -> bool:
         return tensor.id in self._tangents
@@ -133,24 +138,22 @@ class ForwardAccumulator(Listener):
         inputs: tuple[Array, ...],
         output: Tensor,
         attrs: Attrs | None,
-        small: bool = False,
+        nbytes: int = 0,
     ) -> None:
         """Find the tangent of an op's one result, when nobody listens outside."""
         given, tracked, usual = [], False, True
         for tensor_id in input_ids:
-            tangent = self._tangents.get(tensor_id)
-            if tangent is not None:
-                tracked = True
-                if type(tangent) is Tensor:
-                    tangent = tangent._value
-                elif isinstance(tangent, LookupError):
-                    usual = False
+            tangent: Array = None
+            if entry := self._tangents.get(tensor_id):
+                tangent, tracked = entry[0], True
+                if type(tangent) is not np.ndarray:
+                    tangent, usual = unwrap(tangent), usual and not isinstance(tangent, LookupError)
             given.append(tangent)
         if not (tracked and op.differentiable and self.active):
             return
         value, tangent = output._value, None
         if usual and (short_cut := short_cut_for(op, registry.table().get(op.name))):
-            tangent = self._on_arrays.copy().run(short_cut, (*inputs, value), given, attrs)
+            tangent = self._on_arrays.copy().run(short_cut, (*inputs, value), given, attrs or {})
         if tangent is None:
             return self._push(op, input_ids, inputs, (output,), attrs, current().for_arrays())
         if tangent.shape != value.shape or tangent.dtype is not value.dtype:
@@ -170,7 +173,7 @@ class ForwardAccumulator(Listener):
         """Find the tangents of any op, in a way that the listeners outside can follow."""
         values, ids = tuple(map(unwrap, outputs)), tuple([output.id for output in outputs])
         record = ForwardOperation(op.name, inputs, values, attrs or {}, input_ids, ids)
-        given = list(map(self._tangents.get, input_ids))
+        given = list(map(self._tangent_of, input_ids))
         listening = outer.active()
         tangents = [error for error in given if isinstance(error, LookupError)][:1] * len(outputs)
         if not tangents:
@@ -190,13 +193,12 @@ class ForwardAccumulator(Listener):
         # Kept as long as the value, not the tensor: an inner tape may save the value for its rules.
         if isinstance(output._value, np.generic):  # which takes no weak reference
             output._value = np.asarray(output._value)
-        lifetime = self._lifetimes[output.id] = _Lifetime(output._value, self._forget)
-        lifetime.tensor_id = output.id
-        self._tangents[output.id] = tangent
+        forget = functools.partial(self._tangents.pop, output.id)
+        self._tangents[output.id] = tangent, weakref.ref(output._value, forget)
 
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         if variable in self._primals:
-            self._tangents[snapshot.id] = self._primals[variable]
+            self._tangents[snapshot.id] = self._primals[variable], None
 
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
         if how == "implicit" and self.active and self.tracks(tensor):
@@ -205,31 +207,18 @@ class ForwardAccumulator(Listener):
     def overhear(
         self, name: str, inputs: Sequence[Array], outputs: Sequence[Tensor], alone: bool
     ) -> None:
-        ids = self._tangents if alone else self._lifetimes
         if name in OPS and not OPS[name].differentiable:
             return
-        if any(isinstance(x, Tensor) and x.id in ids for x in inputs):
+        entries = [self._tangents.get(x.id) for x in inputs if isinstance(x, Tensor)]
+        if any(entry and (alone or entry[1]) for entry in entries):
             raise RuntimeError(
                 f"{name} got a tensor whose tangent another thread or task is computing. Run this "
                 "work with contextvars.copy_context().run, or pass gt.stop_gradient(t)."
             )
 
 
-class _Lifetime(weakref.ref[Any]):
-    """A weak reference to the value of a tensor that has a tangent."""
-
-    __slots__ = ("tensor_id",)
-    tensor_id: int
-
-
-def _forget(owner: "weakref.ref[ForwardAccumulator]", lifetime: _Lifetime) -> None:
-    if accumulator := owner():
-        accumulator._tangents.pop(lifetime.tensor_id, None)
-        accumulator._lifetimes.pop(lifetime.tensor_id, None)
-
-
 def _wrapped(tangent: Array) -> Array:
-    return tangent if tangent is None or type(tangent) is Tensor else wrap(tangent)
+    return tangent if tangent is None or isinstance(tangent, Tensor) else wrap(tangent)
 
 
 @unwinding
@@ -238,25 +227,32 @@ def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fals
 
     With `has_aux`, `f` returns `(value, aux)` and the result is `(value, tangent, aux)`.
     """
-    inputs, directions = primals_and_tangents(primals, tangents, "jvp")
+    inputs, given = primals_and_tangents(primals, tangents, "jvp")
     observer = Observer()
-    with ForwardAccumulator(inputs, directions) as accumulator, using(current().plus(observer)):
+    with ForwardAccumulator(inputs, given) as accumulator, using(current().plus(observer)):
         value, aux = split_aux(f(*inputs), has_aux, "jvp")
         value = as_results(value)
     tangent = accumulator.jvp(value, "zero")
 
     # A NaN may be a zero in the direction meeting an infinite slope. Only a tape can tell.
     floats = [x for x in nest.flatten(tangent) if is_trainable(x.dtype)]
-    if accumulator._needs_curvature or found_nan(floats):
+    if accumulator._needs_curvature or _has_nan(floats):
 
         def again(*inputs: Any) -> Any:
             with using(current().plus(Replay(observer))):
                 return split_aux(f(*inputs), has_aux, "jvp")[0]
 
-        tangent = _by_tapes(again, inputs, directions, tangent)
+        tangent = _by_tapes(again, inputs, list(accumulator._primals.values()), tangent)
     return like_arguments(
         (value, tangent, aux) if has_aux else (value, tangent), (primals, tangents)
     )
+
+
+def _has_nan(tensors: list[Tensor]) -> bool:
+    if current().listeners:
+        return found_nan(tensors)
+    with np.errstate(all="ignore"):
+        return any_nan(*map(unwrap, tensors))
 
 
 def _by_tapes(f: Callable[..., Any], inputs: Any, directions: Any, tangent: Any) -> Any:
@@ -271,7 +267,7 @@ def _by_tapes(f: Callable[..., Any], inputs: Any, directions: Any, tangent: Any)
     value, pullback = vjp(float_results, *inputs)
     try:
         _, transpose = vjp(pullback, [wrap(np.ones(y.shape, y.dtype)) for y in value])
-        (found,) = transpose(directions)
+        (found,) = transpose(nest.pack(inputs, directions))
     except LookupError:  # a rule that cannot be transposed
         return tangent
     for i, leaf in zip(floats, found, strict=True):

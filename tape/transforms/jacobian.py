@@ -32,14 +32,16 @@ def jacobian(
     @unwinding
     @functools.wraps(f, updated=())
     def jacobian_of(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, primals = choose(f, args, kwargs, argnums, "jacobian")
+        replaced, primals = choose(args, argnums, "jacobian")
         with GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(primals)
-            value, aux = split_aux(of_chosen(primals), has_aux, "jacobian")
+            value, aux = split_aux(f(*replaced, **kwargs), has_aux, "jacobian")
             value = as_results(value)
             parts = _parts(value)
         result = _jacobian(tape, value, parts, primals)
-        return like_arguments((result, aux) if has_aux else result, (args, kwargs), result)
+        return like_arguments(
+            (result, aux) if has_aux else result, (*args, *kwargs.values()), result
+        )
 
     return jacobian_of
 
@@ -69,11 +71,11 @@ def hessian(
     @unwinding
     @functools.wraps(f, updated=())
     def hessian_of(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, primals = choose(f, args, kwargs, argnums, "hessian")
+        replaced, primals = choose(args, argnums, "hessian")
         sources = nest.flatten(primals)
         with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(primals)
-            value, aux = split_aux(of_chosen(primals), has_aux, "hessian")
+            value, aux = split_aux(f(*replaced, **kwargs), has_aux, "hessian")
             value = as_results(value)
             is_scalar = isinstance(value, Tensor) and not value.ndim and value.dtype.kind == "f"
             if not is_scalar:  # the tape records the making of its own first Jacobian
@@ -84,6 +86,8 @@ def hessian(
             result = nest.pack(primals, [nest.pack(primals, row) for row in rows])
         else:
             result = _jacobian(tape, first, parts, primals)
-        return like_arguments((result, aux) if has_aux else result, (args, kwargs), result)
+        return like_arguments(
+            (result, aux) if has_aux else result, (*args, *kwargs.values()), result
+        )
 
     return hessian_of

@@ -14,6 +14,7 @@ from gradtape.transforms.arguments import (
     as_primals,
     as_results,
     choose,
+    directions_of,
     like_arguments,
     primals_and_tangents,
     split_aux,
@@ -30,18 +31,11 @@ def value_and_grad(
     `(value, aux)` and the result is `((value, aux), gradient)`.
     """
 
-    @unwinding
     @functools.wraps(f, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
-        of_chosen, primals = choose(f, args, kwargs, argnums, "grad")
-        with GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(primals)
-            value, aux = split_aux(of_chosen(primals), has_aux, "grad")
-            value = _real_scalar(value)
-        gradient = tape.gradient(value, primals, unconnected_gradients="zero")
-        return like_arguments(
-            ((value, aux) if has_aux else value, gradient), (args, kwargs), gradient
-        )
+        value, aux, gradient = _differentiate(f, args, kwargs, argnums, has_aux)
+        result = (value, aux) if has_aux else value, gradient
+        return like_arguments(result, (*args, *kwargs.values()), gradient)
 
     return with_gradient
 
@@ -51,14 +45,27 @@ def grad(f: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> 
 
     With `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`.
     """
-    with_value = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
     def gradient_of(*args: Any, **kwargs: Any) -> Any:
-        value, gradient = with_value(*args, **kwargs)
-        return (gradient, value[1]) if has_aux else gradient
+        _, aux, gradient = _differentiate(f, args, kwargs, argnums, has_aux)
+        return like_arguments(
+            (gradient, aux) if has_aux else gradient, (*args, *kwargs.values()), gradient
+        )
 
     return gradient_of
+
+
+@unwinding
+def _differentiate(
+    f: Callable[..., Any], args: Any, kwargs: Any, argnums: Argnums, has_aux: bool
+) -> tuple[Tensor, Any, Any]:
+    args, primals = choose(args, argnums, "grad")
+    with GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(primals)
+        value, aux = split_aux(f(*args, **kwargs), has_aux, "grad")
+        value = _real_scalar(value)
+    return value, aux, tape.gradient(value, primals, None, "zero")
 
 
 def _real_scalar(value: Any) -> Tensor:
@@ -79,7 +86,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
 
     With `has_aux`, `f` returns `(value, aux)` and the result is `(value, pullback, aux)`.
     """
-    inputs = tuple([as_primals(x, "vjp", f"primals[{i}]") for i, x in enumerate(primals)])
+    inputs = as_primals(primals, "vjp", "primals")
     with GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(inputs)
         value, aux = split_aux(f(*inputs), has_aux, "vjp")
@@ -105,12 +112,12 @@ def hvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
 
     `primals` and `tangents` are tuples, as for `jvp`. So is the result, for several primals.
     """
-    inputs, directions = primals_and_tangents(primals, tangents, "hvp")
+    inputs, given = primals_and_tangents(primals, tangents, "hvp")
+    sources, directions = nest.flatten(inputs), directions_of(inputs, given)
     with GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(inputs)
+        tape.watch(sources)
         value = _real_scalar(f(*inputs))
-    sources = nest.flatten(inputs)
-    found = tape._second_order(hessian_times, value, sources, nest.flatten(directions))
+    found = tape._second_order(hessian_times, value, sources, directions)
     product = nest.pack(
         inputs, [or_zeros(y, x.shape, x) for y, x in zip(found, sources, strict=True)]
     )

@@ -18,7 +18,7 @@ from gradtape.ops.dispatch import apply, run_kernel
 from gradtape.ops.elementwise import select
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current
-from gradtape.ops.op import OPS, Array, Attrs, Op
+from gradtape.ops.op import OPS, Array, Op
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import summed
 from gradtape.ops.shapes import broadcast
@@ -67,14 +67,10 @@ def short_cut_for(op: Op, rule: Any) -> Callable[..., Array] | None:
         return None
     if hasattr(rule.backward, "formulas"):
         return functools.partial(_by_table, _row(rule))
-
-    def kernel(inputs: Sequence[Array], attrs: Attrs | None) -> Array:
-        return run_kernel(op, inputs, attrs or {})
-
     if _kind_of(op) == "linear":
-        return lambda _, tangents, attrs: kernel(tangents, attrs) if len(tangents) == 1 else None
+        return lambda _, tangents, attrs: None if tangents[1:] else run_kernel(op, tangents, attrs)
     if op.kind == "multilinear":
-        return lambda values, tangents, attrs: _product_rule(kernel, values[:-1], tangents, attrs)
+        return functools.partial(_product_rule, functools.partial(run_kernel, op))
     return None
 
 
@@ -140,14 +136,15 @@ def _linear(definition: Op, op: ForwardOperation, rule: Rule, tangents: Sequence
 
 
 def _product_rule(
-    product: Callable[..., Array], inputs: Sequence[Array], tangents: Sequence[Array], attrs: Any
+    product: Callable[..., Array], values: Sequence[Array], tangents: Sequence[Array], attrs: Any
 ) -> Array:
     """The tangent of a multilinear op: the op with one input swapped for its tangent, summed."""
     total = None
     for i, tangent in enumerate(tangents):
         if tangent is not None:
-            term = product((*inputs[:i], tangent, *inputs[i + 1 :]), attrs)
-            total = term if total is None else total + term
+            inputs = list(values[: len(tangents)])
+            inputs[i] = tangent
+            total = product(inputs, attrs) if total is None else total + product(inputs, attrs)
     return total
 
 
@@ -157,8 +154,8 @@ def _by_table(row: Any, values: Sequence[Array], tangents: Sequence[Array], attr
     Each formula scales what it is handed by a slope, which serves in both directions.
     """
     dtype, total = values[-1].dtype, None
-    for tangent, (formula, positions) in zip(tangents, row, strict=False):
-        if tangent is None:
+    for i, formula, positions in row:
+        if (tangent := tangents[i]) is None:
             continue
         if formula is None:
             return None  # the gradient rule explains
@@ -172,8 +169,9 @@ def _by_table(row: Any, values: Sequence[Array], tangents: Sequence[Array], attr
 
 
 @functools.lru_cache(1024)
-def _row(rule: Any) -> list[tuple[Any, list[int]]]:
-    return [(formula, rule.saves[i]) for i, formula in enumerate(rule.backward.formulas)]
+def _row(rule: Any) -> list[tuple[int, Any, Any]]:
+    """For each input: its position, its formula, and the positions of what that reads."""
+    return [(i, formula, rule.saves[i]) for i, formula in enumerate(rule.backward.formulas)]
 
 
 def _elementwise(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:

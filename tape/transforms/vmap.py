@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,6 +20,8 @@ from gradtape.ops.tensor import Tensor, next_id, wrap
 from gradtape.ops.values import as_tensor, zeros
 from gradtape.ops.variable import Variable
 from gradtape.transforms.arguments import is_number_list, like_arguments
+
+_INTEGERS = (int, np.integer)
 
 
 class Batched:
@@ -84,17 +87,17 @@ class Batcher(Listener):
     def handle(
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
     ) -> tuple[Tensor, ...]:
-        wholes, is_batched = [], []
-        for x in inputs:
-            value = x._value if type(x) is Tensor else None
-            mine = isinstance(value, Batched) and value.batcher is self
-            wholes.append(value.whole if mine else x)  # type: ignore[union-attr]
-            is_batched.append(mine)
+        wholes, is_batched = list(inputs), [False] * len(inputs)
+        for i, x in enumerate(inputs):
+            if type(x) is Tensor and type(value := x._value) is Batched and value.batcher is self:
+                wholes[i], is_batched[i] = value.whole, True
         if True not in is_batched and (inputs or not op.stateful):
             return hand_to(outer, op, inputs, attrs)
 
         if op.kind == "elementwise" and not op.batch:  # most ops, so it takes the short way
-            results = hand_to(outer, op, _aligned(inputs, wholes, outer), attrs)
+            if len(inputs) > 1:
+                _align(inputs, wholes, outer)
+            results = hand_to(outer, op, wholes, attrs)
         else:
             with using(outer):
                 results = self.run(op, wholes, is_batched, attrs)
@@ -155,15 +158,14 @@ class Batcher(Listener):
             )
 
 
-def _aligned(examples: Sequence[Array], wholes: list[Array], outer: Stack) -> list[Array]:
-    """The inputs of an elementwise op, with new axes that keep the batch axis in front."""
-    ranks = [getattr(x, "ndim", 0) for x in examples]
+def _align(examples: Sequence[Array], wholes: list[Array], outer: Stack) -> None:
+    """Give the inputs of an elementwise op the new axes that keep the batch axis in front."""
+    ranks = list(map(getattr, examples, repeat("ndim"), repeat(0)))
     rank = max(ranks)
     for i, whole in enumerate(wholes):
         if ranks[i] < rank and whole is not examples[i]:
             shape = whole.shape[:1] + (1,) * (rank - ranks[i]) + whole.shape[1:]
             (wholes[i],) = hand_to(outer, OPS["Reshape"], (whole,), {"shape": shape})
-    return wholes
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -174,54 +176,56 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     0. `out_axes` says likewise where the batch axis goes in each result.
     """
 
-    @unwinding
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves = nest.flatten((args, kwargs), is_number_list)
-        axes = _axis_of_each_leaf((in_axes, 0), (args, kwargs), "in_axes")
-        wholes = {
-            i: _axis_first(leaf, axis)
-            for i, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
-            if axis is not None and leaf is not None
-        }
-        sizes = {len(whole) for whole in wholes.values()}
-        if len(sizes) != 1:
-            raise ValueError(
-                f"vmap got mapped axes of the lengths {sorted(sizes)}. It needs at least one, and "
-                "all of one length; give shared arguments None in in_axes."
-            )
-        batcher = Batcher(sizes.pop())
-        for i, whole in wholes.items():
-            leaves[i] = batcher.example(whole)
-        examples, keywords = nest.pack((args, kwargs), leaves, is_number_list)
-        with using(current().plus(batcher)):
-            result = f(*examples, **keywords)
-
-        axes = _axis_of_each_leaf(out_axes, result, "out_axes")
-        outputs = map(
-            functools.partial(_output, batcher), nest.flatten(result, is_number_list), axes
-        )
-        result = nest.pack(result, outputs, is_number_list)
-        if not current().listeners:
-            buffers.end_round()  # no plain backward pass inside could tell that a step is over
-        return like_arguments(result, (args, kwargs), fresh=None if None in axes else result)
+        return _map(f, in_axes, out_axes, args, kwargs)
 
     return mapped
 
 
-def _axis_of_each_leaf(axes: Any, values: Any, name: str) -> list[int | None]:
-    """Spread each axis over the leaves below it, where `axes` is the top part of the nest."""
-    parts = nest.flatten_like(axes, values, f"For {name}={axes!r}, the value")
-    return [
-        axis
-        for axis, part in zip(nest.flatten(axes), parts, strict=True)
-        for _ in nest.flatten(part, is_number_list)
-    ]
+@unwinding
+def _map(f: Callable[..., Any], in_axes: Any, out_axes: Any, args: Any, kwargs: Any) -> Any:
+    batcher, sizes = Batcher(0), set()
+
+    def example(axis: int | None, leaf: Any) -> Any:
+        if axis is None or leaf is None:
+            return leaf
+        whole = _axis_first(leaf, axis)
+        sizes.add(whole.shape[0])
+        return batcher.example(whole)
+
+    examples = _by_axis(example, in_axes, args, "in_axes")
+    keywords = kwargs and _by_axis(example, 0, kwargs, "in_axes")
+    if len(sizes) != 1:
+        raise ValueError(
+            f"vmap got mapped axes of the lengths {sorted(sizes)}. It needs at least one, and "
+            "all of one length; give shared arguments None in in_axes."
+        )
+    (batcher.size,) = sizes
+    with using(current().plus(batcher)):
+        result = f(*examples, **keywords)
+
+    result = _by_axis(functools.partial(_output, batcher), out_axes, result, "out_axes")
+    if not current().listeners:
+        buffers.end_round()  # no plain backward pass inside could tell that a step is over
+    fresh = None if None in nest.flatten(out_axes) else result
+    return like_arguments(result, (*args, *kwargs.values()), fresh)
+
+
+def _by_axis(function: Callable[[Any, Any], Any], axes: Any, values: Any, name: str) -> Any:
+    """A nest of `function(axis, leaf)`, where `axes` is the top part of the nest of values."""
+    if type(axes) is int:
+        return nest.map_leaves(functools.partial(function, axes), values, is_number_list)
+    parts = nest.flatten_like(axes, values, f"For {name}, the value")
+    leaves: list[Any] = []
+    for i, axis in enumerate(nest.flatten(axes)):
+        leaves += map(function, repeat(axis), nest.flatten(parts[i], is_number_list))
+    return nest.pack(values, leaves, is_number_list)
 
 
 def _axis_first(leaf: Any, axis: int) -> Tensor:
     tensor = as_tensor(leaf)
-    if not isinstance(axis, int | np.integer) or not -tensor.ndim <= axis < tensor.ndim:
+    if not isinstance(axis, _INTEGERS) or not -tensor.ndim <= axis < tensor.ndim:
         raise ValueError(
             f"vmap got the axis {axis!r} for an argument of shape {tensor.shape}. Choose an axis "
             "that it has, or None in in_axes to share it."
@@ -229,13 +233,13 @@ def _axis_first(leaf: Any, axis: int) -> Tensor:
     return moveaxis(tensor, axis, 0) if axis else tensor
 
 
-def _output(batcher: Batcher, leaf: Any, axis: int | None) -> Any:
+def _output(batcher: Batcher, axis: int | None, leaf: Any) -> Any:
     if axis is None and batcher.tracks(leaf):
         raise ValueError("vmap got None in out_axes for a result that varies. Give it an axis.")
     if axis is None or leaf is None:
         return leaf
     whole = batcher.whole(leaf)
-    if not isinstance(axis, int | np.integer) or not -whole.ndim <= axis < whole.ndim:
+    if not isinstance(axis, _INTEGERS) or not -whole.ndim <= axis < whole.ndim:
         raise ValueError(
             f"vmap got {axis!r} in out_axes for a result of shape {whole.shape[1:]}. Choose an "
             f"axis from {-whole.ndim} to {whole.ndim - 1}."
