@@ -94,6 +94,11 @@ def astype(self: Tensor, dtype: Any, *, copy: bool = True) -> Array:
     return cast(self, dtype)
 
 
+def conjugate(self: Tensor) -> Array:
+    """The complex conjugate."""
+    return elementwise.conjugate(self)
+
+
 def choose(self: Tensor, *choices: Any, mode: str = "raise") -> Array:
     """`np.choose` by this tensor, among choices given as a sequence or one by one."""
     return np.choose(self, choices[0] if len(choices) == 1 else choices, mode=mode)  # type: ignore[call-overload]
@@ -153,8 +158,8 @@ _METHODS: dict[str, Any] = {
     "transpose": transpose,
     "astype": astype,
     "choose": choose,
-    "conj": elementwise.conjugate,
-    "conjugate": elementwise.conjugate,
+    "conj": conjugate,
+    "conjugate": conjugate,
     "copy": copy,
     "read_value": copy,
     "flatten": shapes.ravel,

@@ -35,18 +35,24 @@ def run_foreign_rule(
 
 
 def _on_arrays(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -> list[Array]:
-    def protected(values: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(read_only(np.asarray(x) if isinstance(x, np.generic) else x) for x in values)
-
-    guarded = op._replace(inputs=protected(op.inputs), outputs=protected(op.outputs))
+    guarded = op
+    if op.op_name != "CustomGradient":  # whose rule gets tensors, which need no protection
+        guarded = ForwardOperation(
+            op.op_name, _protected(op.inputs), _protected(op.outputs), *op[3:]
+        )
+        upstreams = _protected(upstreams)
     try:
-        result = rule.backward(guarded, *protected(upstreams))  # type: ignore[misc]
+        result = rule.backward(guarded, *upstreams)  # type: ignore[misc]
     except Exception as error:
         error.add_note(f"This happened in the gradient rule of {_name(op)}.")
         if "read-only" in str(error):
             error.add_note("A rule may not write to its arguments: use g = g * x for g *= x.")
         raise
     return [each if each is None else each._value for each in _checked(op, result)]
+
+
+def _protected(values: Sequence[Array]) -> tuple[Array, ...]:
+    return tuple([read_only(np.asarray(x) if isinstance(x, np.generic) else x) for x in values])
 
 
 def as_opaque_op(
@@ -70,9 +76,8 @@ def as_opaque_op(
         filled: list[Array] = list(gaps)
         for i, array in zip(present, arrays, strict=True):
             filled[i] = array
-        plain = record._replace(
-            inputs=tuple(filled[:inputs_end]), outputs=tuple(filled[inputs_end:outputs_end])
-        )
+        inputs, outputs = tuple(filled[:inputs_end]), tuple(filled[inputs_end:outputs_end])
+        plain = ForwardOperation(record.op_name, inputs, outputs, *record[3:])
         with using(current().for_arrays()):
             gradients = _on_arrays(plain, rule, filled[outputs_end:])
         for i in wanted if keep_none else ():
@@ -106,7 +111,7 @@ def _name(op: ForwardOperation) -> str:
 
 def _checked(op: ForwardOperation, result: Any) -> list[Array]:
     name, count = _name(op), len(op.inputs)
-    gradients = list(result) if isinstance(result, tuple | list) else [result]
+    gradients = list(result) if isinstance(result, (tuple, list)) else [result]
     if "list_lengths" in op.attrs:
         gradients = [x for each in gradients for x in (each if type(each) is list else [each])]
     if len(gradients) != count:
@@ -121,12 +126,15 @@ def _checked(op: ForwardOperation, result: Any) -> list[Array]:
 
 
 def _checked_one(op: ForwardOperation, i: int, gradient: Any) -> Tensor:
-    like, said = op.inputs[i], f"The gradient rule of {_name(op)} returned"
+    like = op.inputs[i]
     if type(gradient) in PYTHON_NUMBERS:
         gradient = np.asarray(gradient, np.result_type(gradient, like.dtype))
     if not isinstance(gradient, Tensor):  # copied, since the rule may keep and reuse its array
         gradient = wrap(as_numeric(gradient, f"The gradient rule of {_name(op)}").copy())
+    if gradient.shape == like.shape and gradient.dtype == like.dtype:
+        return gradient  # type: ignore[no-any-return]
 
+    said = f"The gradient rule of {_name(op)} returned"
     broadcasts = op.op_name in OPS and OPS[op.op_name].kind == "elementwise"
     if gradient.shape != like.shape and not (broadcasts and gradient.shape == op.outputs[0].shape):
         raise ValueError(

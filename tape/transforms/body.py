@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from gradtape.discarded import found_nan
-from gradtape.ops import nest
+from gradtape.ops import buffers, nest
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import Array, Attrs, Op
-from gradtape.ops.tensor import Tensor, is_trainable, next_id
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, next_id, wrap
 from gradtape.ops.values import array, stop_gradient
 from gradtape.ops.variable import Variable
+from gradtape.transforms.arguments import new_tensor
 from gradtape.transforms.replay import Observer
 from gradtape.transforms.vmap import Batcher
 
@@ -25,17 +26,17 @@ FlatRule = Callable[[list[Tensor]], Sequence[Array]]  # upstreams to gradients, 
 class Body(Observer):
     """Watches a function whose gradient is replaced, for what that gradient would miss."""
 
-    passive = False
-
     def __init__(self, name: str, stack: Stack) -> None:
         super().__init__()
         self.name, self.stack = name, stack
         self.first_id = next_id()  # older tensors come from outside
         self.allowed: set[int] = set()
+        # Under tapes alone the fast paths serve. Being active keeps gt.function from skipping ops.
+        self.passive = self.active = stack.quick > 0 and bool(stack.active())
 
     def check(self, x: Array) -> None:
         """Refuse a tracked tensor that is no argument, since the rule has no slot for it."""
-        if type(x) is not Tensor or x.id > self.first_id or x.id in self.allowed:
+        if not isinstance(x, Tensor) or x.id > self.first_id or x.id in self.allowed:
             return
         if _is_differentiated(x, self.stack.listeners):
             raise ValueError(
@@ -69,6 +70,11 @@ class Body(Observer):
         for x in inputs if op.differentiable else ():
             self.check(x)
         return super().handle(op, inputs, attrs, outer)
+
+    def record(self, op: Any, input_ids: Any, inputs: Any, *_: object) -> None:  # type: ignore[override]
+        for i, tensor_id in enumerate(input_ids):
+            if NO_ID < tensor_id < self.first_id and op.differentiable:
+                self.check(wrap(inputs[i], tensor_id))
 
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         self.allowed.add(snapshot.id)
@@ -146,8 +152,9 @@ def _is_float_list(x: Any) -> bool:
 
 
 def _new_tensor(x: Any) -> Any:
-    is_numeric = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biufc"
-    return array(x) if is_numeric or isinstance(x, Tensor | list) else x
+    if isinstance(x, (Tensor, list)):
+        return new_tensor(x)
+    return array(x) if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biufc" else x
 
 
 def name_of(f: Any) -> str:
@@ -158,6 +165,8 @@ def name_of(f: Any) -> str:
 def check_same(first: Any, second: Any, name: str) -> None:
     """Raise unless two runs of a function gave the same results."""
     first, second = nest.flatten(first), nest.flatten(second)
+    if len(first) == len(second) and all(map(_has_same_bits, first, second)):
+        return
     differs = [x.shape for x in first] != [x.shape for x in second]
     with using(current().undifferentiated()), np.errstate(all="ignore"):
         if differs or found_nan(list(map(_nan_if_apart, first, second))):
@@ -168,9 +177,14 @@ def check_same(first: Any, second: Any, name: str) -> None:
             )
 
 
+def _has_same_bits(a: Tensor, b: Tensor) -> bool:
+    """The usual case, told in one pass."""
+    x, y = a._value, b._value
+    is_plain = isinstance(x, (np.ndarray, np.generic)) and isinstance(y, (np.ndarray, np.generic))
+    return is_plain and (x.shape, x.dtype) == (y.shape, y.dtype) and buffers.same_contents(x, y)
+
+
 def _nan_if_apart(a: Array, b: Array) -> Array:
-    if type(a._value) is type(b._value) is np.ndarray and np.array_equal(a._value, b._value):
-        return np.zeros(())  # the usual case, in one pass
     if is_trainable(a.dtype):
         # BLAS may round differently when its operands lie elsewhere in memory.
         allowed = 64 * np.finfo(a.dtype).eps * np.max(select(np.isfinite(a), abs(a), 0), initial=0)

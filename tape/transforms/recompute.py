@@ -13,7 +13,7 @@ from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import current, using
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.tensor import Tensor, is_trainable
+from gradtape.ops.tensor import Tensor, is_trainable, unwrap
 from gradtape.transforms.arguments import as_results
 from gradtape.transforms.body import Body, by_position, check_same, marker_op, name_of
 from gradtape.transforms.forward import ForwardAccumulator
@@ -27,7 +27,7 @@ _recompute = marker_op("Recompute")
 def recompute_gradient(op: ForwardOperation, *upstreams: Array) -> list[Array]:
     # Where the sweep has looked for discarded elements, it says which of the results count.
     gradients = run_attached(op, "rule", [*upstreams, *op.attrs.get("counts", ())])
-    return [*gradients, *[None] * len(op.outputs)]
+    return [*(map(unwrap, gradients) if current().plain else gradients), *[None] * len(op.outputs)]
 
 
 def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:

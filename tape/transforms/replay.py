@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gradtape.ops.dispatch import Relay, hand_to
-from gradtape.ops.listeners import Stack
+from gradtape.ops.listeners import Stack, current
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.variable import Variable
@@ -50,6 +50,8 @@ class Replay(Recall):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._keys = observer.keys[::-1]
+        # The fast paths recall no variables. Being active keeps gt.function from skipping ops.
+        self.passive = self.active = not self.snapshots and current().quick > 0
 
     def handle(
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack

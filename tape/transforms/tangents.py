@@ -14,6 +14,7 @@ from gradtape.curvature import nudge_for
 from gradtape.foreign_rules import run_foreign_rule
 from gradtape.gradients.degenerate import LENGTHS
 from gradtape.gradients.registry import Rule, registry
+from gradtape.ops import nest
 from gradtape.ops.dispatch import apply, run_kernel
 from gradtape.ops.elementwise import select
 from gradtape.ops.indexing import Piece, scatter
@@ -215,7 +216,8 @@ def _explicit(op: ForwardOperation, rule: Rule, tangents: list[Array]) -> Array:
         return rule.jvp(op, *tangents) if rule.jvp else run_attached(op, "tangent_rule", tangents)
 
     if not rule.foreign:
-        return jvp(op, *tangents)
+        results = jvp(op, *tangents)
+        return nest.map_leaves(unwrap, results) if current().plain else results
     # A forward rule has the form of a gradient rule for the op with its two sides exchanged.
     arrays = [x for x in op.inputs if hasattr(x, "dtype")]
     numbers = [None if hasattr(x, "dtype") else x for x in op.inputs]
@@ -238,9 +240,8 @@ def run_attached(op: ForwardOperation, name: str, values: Sequence[Array]) -> li
     """Run a rule that came with one call of a function. Such rules always get tensors."""
     if not current().plain and op.attrs.get("opaque"):
         raise TypeError("The rule uses values made in plain NumPy, so it runs as an opaque op.")
-    tensors = [x if type(x) is Tensor else wrap(np.asarray(x)) for x in values]
-    results = op.attrs[name](tensors)
-    return list(map(unwrap, results) if current().plain else results)
+    tensors = [x if isinstance(x, Tensor) else wrap(np.asarray(x)) for x in values]
+    return list(op.attrs[name](tensors))
 
 
 def _by_transposing_twice(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:

@@ -152,3 +152,14 @@ def test_eight_blocks_of_eight_layers_take_a_third_of_the_memory():
     (expected, plain), (found, recomputed) = measured(block), measured(gt.recompute_grad(block))
     assert_close(found, expected)
     assert plain > 3 * recomputed
+
+
+def test_a_compiled_function_inside_is_seen_to_read_its_variable():
+    w = gt.Variable(3.0)
+    scaled = gt.function(lambda x: x * w)
+    for _ in range(3):
+        scaled(gt.constant(2.0))
+    assert scaled.replays
+    with gt.GradientTape() as tape:
+        y = gt.recompute_grad(scaled)(gt.constant(2.0))
+    assert tape.gradient(y, w) == 2
