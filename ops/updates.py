@@ -4,43 +4,67 @@ Each takes a variable's value, its gradient, the learning rate and the optimiser
 It gives the new value and the new slots.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradtape.ops import buffers
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.op import OPS, Array, Op, Shape
 
-Formula = Callable[..., tuple[Array, ...]]
+Kernel = Callable[..., tuple[Array, ...]]
 
 _BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
 
 
-def _in_blocks(formula: Formula) -> Formula:
-    def kernel(value: Array, grad: Array, rate: Array, *slots: Array, **attrs: Any) -> Any:
+class Formula:
+    """An update op with its settings."""
+
+    def __init__(self, op: Op, **settings: Any) -> None:
+        self.op, self.settings = op, settings
+        self.compute = functools.partial(op.kernel, **settings)
+
+
+formula = functools.lru_cache(64)(Formula)  # equal settings give the same object
+
+
+def blocks(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[tuple[Any, Any]]:
+    """An update's inputs and outputs, cut into matching blocks. Scalars belong to every block."""
+    inputs = [x if x.ndim else x[()] for x in inputs]
+    size = inputs[0].size
+    if size <= _BLOCK:
+        return [(inputs, outputs)]
+    sides = [inputs, outputs]
+    if all(x.flags.c_contiguous for side in sides for x in side):
+        sides = [[x.reshape(-1) if x.ndim else x for x in side] for side in sides]
+    length = len(sides[0][0])
+    rows = max(1, _BLOCK * length // size)
+    return [
+        tuple([[x[start : start + rows] if x.ndim else x for x in side] for side in sides])
+        for start in range(0, length, rows)
+    ]
+
+
+def _in_blocks(kernel: Kernel) -> Kernel:
+    def large_kernel(value: Array, grad: Array, rate: Array, *slots: Array, **attrs: Any) -> Any:
         results = [buffers.empty(x.shape, x.dtype) for x in (value, *slots)]
-        inputs = [x.reshape(-1) if x.ndim else x[()] for x in (value, grad, rate, *slots)]
-        outputs = [x.reshape(-1) for x in results]
-        for start in range(0, value.size, _BLOCK):
-            block = slice(start, start + _BLOCK)
-            parts = formula(*[x[block] if x.ndim else x for x in inputs], **attrs)
-            for output, part in zip(outputs, parts, strict=True):
-                output[block if part.ndim else 0] = part
+        for inputs, outputs in blocks([value, grad, rate, *slots], results):
+            for output, part in zip(outputs, kernel(*inputs, **attrs), strict=True):
+                output[...] = part
         return tuple(results)
 
-    return kernel
+    return large_kernel
 
 
 def _shapes(value: Shape, grad: Shape, rate: Shape, *slots: Shape, **attrs: Any) -> list[Shape]:
     return [value, *slots]
 
 
-def _update_op(name: str, formula: Formula) -> Formula:
-    return primitive(
-        name, formula, large_kernel=_in_blocks(formula), differentiable=False, shape=_shapes
-    )
+def _update_op(name: str, kernel: Kernel) -> Op:
+    primitive(name, kernel, large_kernel=_in_blocks(kernel), differentiable=False, shape=_shapes)
+    return OPS[name]
 
 
 def _average(old: Array, new: Array, keep: float) -> Array:
@@ -52,6 +76,10 @@ def _average(old: Array, new: Array, keep: float) -> Array:
 
 def _squared(grad: Array) -> Array:
     return grad * (np.conj(grad) if grad.dtype.kind == "c" else grad)
+
+
+def _descent(value: Array, grad: Array, rate: Array) -> tuple[Array]:
+    return (value - rate * grad,)
 
 
 def _momentum(
@@ -93,6 +121,7 @@ def _adam(
     return step, mean, square, count
 
 
-momentum_update = _update_op("MomentumUpdate", _momentum)
-rmsprop_update = _update_op("RMSpropUpdate", _rmsprop)
-adam_update = _update_op("AdamUpdate", _adam)
+DESCENT = Op("Descent", _descent)  # only ever runs in place; on tensors it is two plain ops
+MOMENTUM = _update_op("MomentumUpdate", _momentum)
+RMSPROP = _update_op("RMSpropUpdate", _rmsprop)
+ADAM = _update_op("AdamUpdate", _adam)

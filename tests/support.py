@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -86,3 +87,25 @@ def new_op(kernel, rule=None, *, kind="other", **rule_traits):
     if rule:
         gt.register_gradient(name, **rule_traits)(rule)
     return gt.register_op(name, kernel, kind=kind)
+
+
+def press_ctrl_c():
+    raise KeyboardInterrupt
+
+
+def interrupted(work, calls, only=None, event="call", by=press_ctrl_c):
+    """Run some work, and interrupt it as one of its calls begins. Tell whether it got that far."""
+    count = itertools.count()
+
+    def hook(frame, seen, _):
+        if seen == event and only in (None, frame.f_code.co_name) and next(count) == calls:
+            by()
+
+    previous = sys.getprofile()
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(hook)
+            work()
+        finally:
+            sys.setprofile(previous)
+    return next(count) > calls

@@ -29,7 +29,7 @@ class Program:
         self._count, self._expected = len(graph.outputs), list(graph.guards.values())
         self._draws = any(node.op.stateful for node in graph.nodes)
         self.failure = ""  # why the last run that gave None did so
-        self.is_native = settings.native and _has_llvmlite() and not _holds_objects(graph)
+        self.is_native = may_be_native() and not _holds_objects(graph)
         self._replay: Callable[[Sequence[Any]], list[Any]]
         if self.is_native:
             from gradtape.graph.native.runner import Runner
@@ -76,7 +76,7 @@ def _holds_objects(graph: Graph) -> bool:
     )
 
 
-def _has_llvmlite() -> bool:
-    return sys.modules.get("llvmlite", True) is not None and bool(
-        importlib.util.find_spec("llvmlite")
-    )
+def may_be_native() -> bool:
+    """Whether machine code is wanted, and llvmlite is there to make it."""
+    is_hidden = sys.modules.get("llvmlite", True) is None
+    return settings.native and not is_hidden and bool(importlib.util.find_spec("llvmlite"))

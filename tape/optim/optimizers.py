@@ -1,7 +1,6 @@
 """Optimisers: they turn gradients into new values for variables."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from gradtape.graph.hot import hot_tapes
+from gradtape.ops.dispatch import apply
 from gradtape.ops.op import Array, Shape
-from gradtape.ops.tensor import is_trainable
-from gradtape.ops.updates import adam_update, momentum_update, rmsprop_update
+from gradtape.ops.overwriting import may_overwrite
+from gradtape.ops.tensor import Tensor, is_trainable, unwrap
+from gradtape.ops.updates import ADAM, DESCENT, MOMENTUM, RMSPROP, Formula, formula
 from gradtape.ops.values import as_tensor, cast, operand, zeros
 from gradtape.ops.variable import Variable, assign_together
+from gradtape.optim.in_place import InPlaceSteps
 from gradtape.optim.schedules import LearningRate, rate_at
 
 _SMALL_MODEL = 2**18  # elements
-_HUGE_MODEL = 2**24  # elements
+_PAIRS = (tuple, list)
 _GROUPS = 4  # sets of variables for which one optimiser keeps a compiled update
 
 
@@ -71,24 +73,26 @@ class Optimizer:
 
     def apply_gradients(self, grads_and_variables: Iterable[tuple[Array, Variable]]) -> None:
         """Take one step, given `zip(gradients, variables)`. A gradient of None is skipped."""
-        gradients = _checked(grads_and_variables)
-        self._updater(tuple(gradients))(self.current_learning_rate(), *gradients.values())
+        self._step(_checked(grads_and_variables), self.current_learning_rate())
+
+    def _step(self, gradients: dict[Variable, Array], rate: Array) -> None:
+        self._updater(tuple(gradients))(rate, *gradients.values())
 
     def _updater(self, variables: tuple[Variable, ...]) -> Callable[..., None]:
         """`_apply` for these variables. In a hot loop it is compiled, if they are small.
 
         Small variables spend their time on calls. For large ones, hot ops are as quick.
         """
-        apply = functools.partial(self._apply, variables)
+        plain = functools.partial(self._apply, variables)
         if not hot_tapes.in_hot_loop:
-            return apply
+            return plain
         key = tuple([variable.serial for variable in variables])
         if key not in self._compiled and len(self._compiled) < _GROUPS:
             from gradtape.graph.function import function
 
             is_small = sum(variable.size for variable in variables) <= _SMALL_MODEL
-            self._compiled[key] = function(apply) if is_small else apply
-        return self._compiled.get(key, apply)
+            self._compiled[key] = function(plain) if is_small else plain
+        return self._compiled.get(key, plain)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": {}}
@@ -96,12 +100,7 @@ class Optimizer:
     def _apply(self, variables: tuple[Variable, ...], rate: Array, *gradients: Array) -> None:
         slots = [slot for variable in variables for slot in self.slots_of(variable).values()]
         new_values = self._new_values(variables, rate, gradients)
-        if sum(variable.size for variable in variables) <= _HUGE_MODEL:
-            return assign_together([*variables, *slots, self.step], new_values)
-        for variable in variables:  # one at a time, as all the new values would double the memory
-            own = [variable, *self.slots_of(variable).values()]
-            assign_together(own, itertools.islice(new_values, len(own)))
-        assign_together([self.step], new_values)
+        assign_together([*variables, *slots, self.step], new_values)
 
     def _new_values(
         self, variables: tuple[Variable, ...], rate: Array, gradients: Sequence[Array]
@@ -125,6 +124,42 @@ class Optimizer:
         return float(value)
 
 
+class _BuiltIn(Optimizer):
+    """An optimiser whose update is one op. That cannot fail half way, so it may run in place."""
+
+    def __init__(self, learning_rate: LearningRate) -> None:
+        super().__init__(learning_rate)
+        self._in_place = InPlaceSteps()
+
+    def _formulas(self, variables: Sequence[Variable]) -> list[Formula]:
+        """The op and the settings for each variable."""
+        raise NotImplementedError
+
+    def update(
+        self, variable: Variable, value: Array, grad: Array, rate: Array, *slots: Array
+    ) -> Sequence[Array]:
+        (chosen,) = self._formulas([variable])
+        if chosen.op is DESCENT:
+            return chosen.compute(value, grad, rate)  # type: ignore[no-any-return]
+        return apply(chosen.op, (value, grad, rate, *slots), chosen.settings)  # type: ignore[no-any-return]
+
+    def _step(self, gradients: dict[Variable, Array], rate: Array) -> None:
+        if type(self).update is not _BuiltIn.update or not may_overwrite():
+            return super()._step(gradients, rate)
+        variables, updates = list(gradients), []
+        rates: dict[Any, Array] = {}
+        for (variable, grad), chosen in zip(
+            gradients.items(), self._formulas(variables), strict=True
+        ):
+            slots = self.slots.get(variable) or self.slots_of(variable)
+            dtype = variable._snapshot._value.dtype
+            if dtype not in rates:
+                rates[dtype] = np.array(unwrap(rate), _working_dtype(variable).char)
+            grad = np.asarray(unwrap(grad))
+            updates.append((chosen, grad, rates[dtype], (variable, *slots.values())))
+        return self._in_place.take(updates, self.step)
+
+
 def _working_dtype(variable: Variable) -> np.dtype[Any]:
     return np.promote_types(variable.dtype, np.float32)  # squared gradients vanish in float16
 
@@ -137,10 +172,8 @@ def _checked(pairs: Iterable[tuple[Array, Variable]]) -> dict[Variable, Array]:
     """The gradient of each variable that has one. Every pair is checked before any is used."""
     gradients: dict[Variable, Array] = {}
     for position, pair in enumerate(pairs):
-        if not (
-            isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], Variable)
-        ):
-            parts = pair if isinstance(pair, tuple | list) else [pair]
+        if not (isinstance(pair, _PAIRS) and len(pair) == 2 and isinstance(pair[1], Variable)):
+            parts = pair if isinstance(pair, _PAIRS) else [pair]
             raise TypeError(
                 f"apply_gradients got ({', '.join(type(x).__name__ for x in parts)}) as pair "
                 f"{position}. Pass zip(gradients, variables), in that order."
@@ -148,8 +181,8 @@ def _checked(pairs: Iterable[tuple[Array, Variable]]) -> dict[Variable, Array]:
         grad, variable = pair
         if grad is None:
             continue
-        grad = operand(grad)
-        if problem := _problem(grad, variable, gradients):
+        grad = grad if type(grad) is Tensor else operand(grad)
+        if problem := _problem(unwrap(grad), variable, gradients):
             name = f" ({variable.name})" if variable.name else ""
             raise ValueError(f"apply_gradients got, as pair {position}{name}, {problem}")
         gradients[variable] = grad
@@ -164,12 +197,14 @@ def _checked(pairs: Iterable[tuple[Array, Variable]]) -> dict[Variable, Array]:
 def _problem(grad: Array, variable: Variable, seen: dict[Variable, Array]) -> str | None:
     if variable in seen:
         return "a variable for the second time. List each variable once."
-    if grad.shape != variable.shape:
+    value = variable._snapshot._value
+    if grad.shape != value.shape:
         return (
             f"a gradient of shape {grad.shape} for a variable of shape {variable.shape}. List "
             "both in the same order."
         )
-    if not is_trainable(variable.dtype) or not np.can_cast(grad.dtype, variable.dtype, "same_kind"):
+    fits = grad.dtype is value.dtype or np.can_cast(grad.dtype, value.dtype, "same_kind")
+    if not (fits and is_trainable(value.dtype)):
         return (
             f"a {grad.dtype} gradient for a {variable.dtype} variable. The variable must hold "
             "floats, and be complex if its gradient is."
@@ -177,7 +212,7 @@ def _problem(grad: Array, variable: Variable, seen: dict[Variable, Array]) -> st
     return None
 
 
-class SGD(Optimizer):
+class SGD(_BuiltIn):
     """Gradient descent. With momentum, `velocity = momentum * velocity + grad` is followed."""
 
     def __init__(
@@ -190,16 +225,13 @@ class SGD(Optimizer):
     def new_slots(self, shape: Shape, dtype: Any) -> dict[str, Array]:
         return {"velocity": zeros(shape, dtype)} if self.momentum else {}
 
-    def update(
-        self, variable: Variable, value: Array, grad: Array, rate: Array, *slots: Array
-    ) -> Sequence[Array]:
-        if slots:
-            settings = {"momentum": float(self.momentum), "nesterov": self.nesterov}
-            return momentum_update(value, grad, rate, *slots, **settings)
-        return [value - rate * grad]
+    def _formulas(self, variables: Sequence[Variable]) -> list[Formula]:
+        heavy = formula(MOMENTUM, momentum=float(self.momentum), nesterov=self.nesterov)
+        plain = formula(DESCENT)
+        return [heavy if self.momentum or each in self.slots else plain for each in variables]
 
 
-class RMSprop(Optimizer):
+class RMSprop(_BuiltIn):
     """Divides each gradient by the root of a moving average of its square."""
 
     def __init__(
@@ -212,13 +244,11 @@ class RMSprop(Optimizer):
     def new_slots(self, shape: Shape, dtype: Any) -> dict[str, Array]:
         return {"square": zeros(shape, dtype)}
 
-    def update(
-        self, variable: Variable, value: Array, grad: Array, rate: Array, *slots: Array
-    ) -> Sequence[Array]:
-        return rmsprop_update(value, grad, rate, *slots, rho=float(self.rho), eps=float(self.eps))
+    def _formulas(self, variables: Sequence[Variable]) -> list[Formula]:
+        return [formula(RMSPROP, rho=float(self.rho), eps=float(self.eps))] * len(variables)
 
 
-class Adam(Optimizer):
+class Adam(_BuiltIn):
     """Follows the moving average of each gradient, divided by the root of that of its square."""
 
     def __init__(
@@ -237,14 +267,12 @@ class Adam(Optimizer):
         # Each variable counts its own updates, so one that joins late takes steps of normal size.
         return {"mean": zeros(shape, dtype), "square": zeros(shape, dtype), "count": np.int64(0)}
 
-    def update(
-        self, variable: Variable, value: Array, grad: Array, rate: Array, *slots: Array
-    ) -> Sequence[Array]:
-        settings = {"beta1": float(self.beta1), "beta2": float(self.beta2), "eps": float(self.eps)}
-        return adam_update(value, grad, rate, *slots, **settings, decay=self._decay(variable))
+    def _formulas(self, variables: Sequence[Variable]) -> list[Formula]:
+        return [self._with_decay(0.0)] * len(variables)
 
-    def _decay(self, variable: Variable) -> float:
-        return 0.0
+    def _with_decay(self, decay: float) -> Formula:
+        settings = {"beta1": float(self.beta1), "beta2": float(self.beta2), "eps": float(self.eps)}
+        return formula(ADAM, **settings, decay=decay)
 
 
 class AdamW(Adam):
@@ -265,5 +293,6 @@ class AdamW(Adam):
         if not all(isinstance(each, Variable) for each in self.no_decay):
             raise TypeError("AdamW got something else than variables in no_decay. List variables.")
 
-    def _decay(self, variable: Variable) -> float:
-        return 0.0 if variable in self.no_decay else float(self.weight_decay)
+    def _formulas(self, variables: Sequence[Variable]) -> list[Formula]:
+        spared, decayed = self._with_decay(0.0), self._with_decay(float(self.weight_decay))
+        return [spared if each in self.no_decay else decayed for each in variables]

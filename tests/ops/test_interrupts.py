@@ -1,36 +1,17 @@
 """Ctrl-C, wherever it strikes, leaves no listener open and no update half made."""
 
-import contextlib
 import itertools
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import interrupted
 
 import gradtape as gt
 from gradtape.ops.listeners import OPEN, current
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-def interrupted(work, calls, only=None, event="call"):
-    """Run some work, and stop it as one of its calls begins. Tell whether it got that far."""
-    count = itertools.count()
-
-    def hook(frame, seen, _):
-        if seen == event and only in (None, frame.f_code.co_name) and next(count) == calls:
-            raise KeyboardInterrupt
-
-    previous = sys.getprofile()
-    with contextlib.suppress(KeyboardInterrupt):
-        try:
-            sys.setprofile(hook)
-            work()
-        finally:
-            sys.setprofile(previous)
-    return next(count) > calls
 
 
 @pytest.mark.parametrize("transform", [gt.grad, gt.hessian, lambda f: gt.vmap(gt.grad(f))])

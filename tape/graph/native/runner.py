@@ -1,6 +1,7 @@
 """`Runner`: a graph as runs of machine code, with NumPy's kernels between them where needed."""
 
 import collections
+import functools
 import itertools
 import math
 import threading
@@ -145,7 +146,8 @@ class Runner:
             or self.calls_numpy
             or runtime.bind_and_run(id(arrays), space.plan, None) >= 0
         ):
-            arrays = self._run_with_care(space, arrays)
+            run = functools.partial(self._run_with_care, space, arrays)
+            arrays = runtime.workers.lend(run) if self._parallel else run(None)
         results = list(self._pick(arrays or (None,)))
         for i, take in space.takers:
             results[i] = take(arrays)
@@ -156,38 +158,31 @@ class Runner:
             raise Mismatch("a value was out of range")
         return results[: self._count]
 
-    def _workspace(self) -> Workspace:
+    def _workspace(self, private: bool = False) -> Workspace:
         # Where NumPy has a part, the first call only binds the arrays.
         rows = (0, 0) if self.calls_numpy or not self._plan else self._plan[0][:2]
         # Machine code runs to its end with nothing in between, so all of it can share one arena.
         arena = (
             buffers.aligned_bytes(self._arena_size)
-            if self.calls_numpy
+            if self.calls_numpy or private
             else shared_arena(self._arena_size)
         )
         space = Workspace(arena, self._forms, len(self._bound), rows)
         space.takers = [(i, space.taker(view, i >= self._outputs)) for i, view in self._taken]
         return space
 
-    def _run_with_care(self, space: Workspace, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _run_with_care(
+        self, space: Workspace, arrays: tuple[Any, ...], job: int | None
+    ) -> tuple[Any, ...]:
         """Run with workers, with NumPy's kernels, or on inputs that first have to be copied."""
-        workers = runtime.workers
-        has_lock: list[bool] = []
-        try:
-            # In one call, so that an interrupt cannot come between taking the lock and noting it.
-            has_lock.extend(map(workers.lock.acquire, [False] * self._parallel))
-            job = workers.job if True in has_lock else None
-            if job and not self.calls_numpy:
-                workers.wake()
+        if job and not self.calls_numpy:
+            runtime.workers.wake()
+        if runtime.bind_and_run(id(arrays), space.plan, job) >= 0:
+            arrays = tuple(map(array_like, arrays, self._bound))
             if runtime.bind_and_run(id(arrays), space.plan, job) >= 0:
-                arrays = tuple(map(array_like, arrays, self._bound))
-                if runtime.bind_and_run(id(arrays), space.plan, job) >= 0:
-                    raise Mismatch("an input could not be laid out for the machine code")
-            if self.calls_numpy:
-                self._alternate(space, arrays, job)
-        finally:
-            if True in has_lock:
-                workers.lock.release()
+                raise Mismatch("an input could not be laid out for the machine code")
+        if self.calls_numpy:
+            self._alternate(space, arrays, job)
         return arrays
 
     @np.errstate(all="ignore")

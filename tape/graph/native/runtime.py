@@ -6,6 +6,8 @@ Threads take tasks from a counter, so the caller never waits for a worker that i
 import ctypes
 import os
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -245,6 +247,17 @@ class Workers:
         self._threads: list[threading.Thread] = []
         self._callers_core = -1
         self._bells: list[threading.Lock] | None = None
+
+    def lend(self, work: Callable[[int | None], Any]) -> Any:
+        """Call `work` with the workers' job, or with None if they are serving another thread."""
+        has_lock: list[bool] = []
+        try:
+            # In one call, so that an interrupt cannot come between taking the lock and noting it.
+            has_lock.extend(map(self.lock.acquire, [False]))
+            return work(self.job if True in has_lock else None)
+        finally:
+            if True in has_lock:
+                self.lock.release()
 
     def wake(self) -> None:
         """Have the workers look for work for a while."""

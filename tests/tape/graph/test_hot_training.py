@@ -39,7 +39,7 @@ def test_a_hot_loop_follows_a_cold_one(monkeypatch):
     runners, call = set(), Runner.__call__
     monkeypatch.setattr(Runner, "__call__", lambda self, x: runners.add(self) or call(self, x))
     hot = trajectory()
-    assert len(runners) >= 4  # the backward pass, the sigmoid, the loss and the update
+    assert len(runners) >= 3  # the backward pass, the sigmoid and the loss
     monkeypatch.setattr(gt.config, "hot_tapes", False)
     runners.clear()
     assert_close(hot, trajectory(), rtol=1e-12)
