@@ -9,7 +9,7 @@ from gradtape.graph.hot import Gradients, hot_tapes, may_be_hot
 from gradtape.ops.listeners import Stack, current, using
 from gradtape.ops.operation import ForwardOperation, Unsaved, new_record, unsaved
 from gradtape.ops.tensor import Tensor, wrap
-from gradtape.plan import Plan
+from gradtape.plan import Plan, Work
 from gradtape.settings import settings
 from gradtape.strays import note_half_seen
 from gradtape.tape import LEAF, Tape
@@ -45,6 +45,8 @@ def carry_out(
     job: Any = _Job(function, _forms(targets), _forms(sources))
     if entries <= _LARGEST and _is_worth_compiling(tape):
         return hot_tapes.gradients(tape, list(targets), list(sources), seeds, True, job)
+    if found := _for_all_examples(tape, list(targets), list(sources), seeds, job, entries):
+        return found
     plan = tape.plan(targets, sources)
     results: Gradients = job(plan, seeds)
     note_half_seen(tape, plan, results)
@@ -72,9 +74,10 @@ def _is_worth_compiling(tape: Tape) -> bool:
 
 
 class _BatchedSweep(NamedTuple):
-    """The sweep of a tape inside `vmap`, from records that hold all the examples."""
+    """The work on a tape inside `vmap`, from records that hold all the examples."""
 
     size: int
+    work: Work
 
     def __call__(self, plan: Plan, seeds: Sequence[Tensor]) -> Gradients:
         """The gradients that vary from example to example, and then those that do not."""
@@ -89,7 +92,7 @@ class _BatchedSweep(NamedTuple):
 
         plan = plan._replace(operations=list(map(rebatched, plan.operations)))
         with using(current().plus(batcher)):
-            found = backward(plan, seeds)
+            found = self.work(plan, seeds)
         varying = [batcher.whole(x) if batcher.tracks(x) else None for x in found]
         return varying + [None if batcher.tracks(x) else x for x in found]
 
@@ -98,12 +101,26 @@ def per_example_gradients(
     tape: Tape, targets: list[Tensor], sources: list[Tensor], seeds: list[Tensor]
 ) -> Gradients | None:
     """The gradients for seeds of ones, if one `vmap` alone listens and compiling may pay."""
+    entries = sum([x.size for x in sources])
+    return _for_all_examples(tape, targets, sources, seeds, backward, entries)
+
+
+def _for_all_examples(
+    tape: Tape,
+    targets: list[Tensor],
+    sources: list[Tensor],
+    seeds: list[Tensor],
+    work: Work,
+    entries: int,
+) -> Gradients | None:
+    """Some work, if one `vmap` alone listens and compiling may pay. Each example has `entries`."""
     stack = current()
     listeners = stack.active()
     if len(listeners) != 1 or type(batcher := listeners[0]) is not Batcher:
         return None
-    entries = batcher.size * sum([x.size for x in sources])
-    if entries > _LARGEST or not all(map(tape.tracks, targets)):
+    if batcher.size * entries > _LARGEST or any(map(batcher.tracks, seeds)):
+        return None
+    if not all(map(tape.tracks, targets)):
         return None
 
     def unbatched(op: ForwardOperation) -> ForwardOperation:
@@ -120,7 +137,7 @@ def per_example_gradients(
     with using(Stack((), stack.own)):
         if not _is_worth_compiling(plain):
             return None
-        sweep: Any = _BatchedSweep(batcher.size)
-        found = hot_tapes.gradients(plain, targets, sources, seeds, False, sweep)
-    pairs = zip(found, found[len(sources) :], strict=False)
+        sweep: Any = _BatchedSweep(batcher.size, work)
+        found = hot_tapes.gradients(plain, targets, sources, seeds, work is not backward, sweep)
+    pairs = zip(found, found[len(found) // 2 :], strict=False)
     return [shared if whole is None else batcher.example(whole) for whole, shared in pairs]

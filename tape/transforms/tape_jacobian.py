@@ -8,16 +8,15 @@ import numpy as np
 from gradtape.curvature import nudge_for, with_curvatures
 from gradtape.discarded import backward, found_nan
 from gradtape.ops import buffers
-from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import current, using
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.shapes import concatenate, moveaxis
-from gradtape.ops.tensor import Tensor, is_trainable, wrap
-from gradtape.ops.values import as_tensor, cast, zeros
+from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.values import cast, zeros
 from gradtape.plan import Plan, seeds_for
-from gradtape.strays import note_half_seen
 from gradtape.tape import Tape
 from gradtape.transforms.repeated import carry_out
+from gradtape.transforms.rows import check_rows_independent
 from gradtape.transforms.tangents import push_forward
 from gradtape.transforms.vmap import Batcher
 
@@ -142,47 +141,16 @@ def _room_for(shape: Shape, like: Array) -> Array:
 
 def batch_jacobian(tape: Tape, target: Tensor, source: Tensor) -> Block:
     """The Jacobian of each row of the target by the same row of the source, as `(*T, B, *S)`."""
-    plan = tape.plan([target], [source])
-    _check_rows_independent(plan, target, source)
+    entries = math.prod(target.shape[1:]) * source.size
+    return carry_out(tape, [target], [source], [], _blocks_of_rows, entries)[0]
+
+
+def _blocks_of_rows(plan: Plan, targets: Sequence[Array], sources: Sequence[Array]) -> list[Block]:
+    (target,) = targets
+    check_rows_independent(plan, target, *sources)
 
     def sweep(seed: Tensor) -> Sequence[Array]:
         seeds: list[Array] = [np.broadcast_to(seed, target.shape)]
         return backward(with_curvatures(plan, seeds, Tape), seeds)
 
-    (blocks,) = _over_basis(plan, zeros(target.shape[1:], target.dtype), [source], sweep)
-    note_half_seen(tape, plan, [blocks])
-    return blocks
-
-
-def _check_rows_independent(plan: Plan, target: Tensor, source: Tensor) -> None:
-    """Scaling each row of a seed must scale the same row of the gradient, and no other."""
-    if len(target) < 2 or not target.size or not source.size:
-        return
-    dtypes = {x.dtype for x in (target, source, *_outputs(plan)) if is_trainable(x.dtype)}
-    limits = min(map(np.finfo, dtypes), key=lambda info: info.bits)
-    rng, span = np.random.default_rng(0), min(limits.maxexp // 6, 100)
-    seed = rng.uniform(1, 2, target.shape) * rng.choice([-1, 1], target.shape)
-
-    def gradient(scales: Array) -> Array:
-        (rows,) = backward(plan, [as_tensor((seed.T * scales).T.astype(target.dtype))])
-        return rows if rows is None else rows.reshape(len(target), -1) / scales[:, None]
-
-    def differs(scales: Array, allowed: Array) -> bool:
-        return found_nan([select(abs(gradient(scales) - plain) > allowed, np.nan, 0.0)])
-
-    with using(current().undifferentiated()), np.errstate(all="ignore"):
-        if (plain := gradient(np.ones(len(target)))) is None:
-            return
-        sizes = select(np.isfinite(plain), abs(plain), 0).max(1, keepdims=True)
-        # Powers of two round nothing, and far apart they show the faintest link between rows.
-        powers = [rng.permutation(2 * span + 1) - span for _ in range(0, len(target), 2 * span)]
-        far_apart = 2.0 ** np.concatenate(powers)[: len(target)]
-        linked = differs(far_apart, limits.eps**0.5 * sizes + float(limits.tiny) * 2.0**span)
-        # That may be mere rounding, as in a softmax that subtracts the whole batch's maximum.
-        rounding = min(64 * float(limits.eps), 0.01) * sizes.max()
-        coupled = linked and differs(rng.permutation(np.linspace(1, 4, len(target))), rounding)
-    if coupled:
-        raise ValueError(
-            "batch_jacobian got a target whose rows depend on other rows of the source, as they "
-            "do after subtracting a batch mean. Use tape.jacobian, which has those terms."
-        )
+    return _over_basis(plan, zeros(target.shape[1:], target.dtype), sources, sweep)

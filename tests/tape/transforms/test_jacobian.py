@@ -142,6 +142,11 @@ def test_batch_jacobian_checks_shapes_and_honours_the_mode():
 
 
 COUPLED = {
+    "broadcast": lambda x: x[:, :1] * x[:, 0],
+    "concatenate": lambda x: np.concatenate([x[-1:], x[:-1]]),
+    "right operand": lambda x: np.ones((len(x), len(x)), x.dtype) @ x,
+    "softmax": lambda x: gt.nn.softmax(x, axis=0),
+    "transposed": lambda x: (x[:, :1] * np.ones(len(x), x.dtype)).T,
     "mean": lambda x: x - x.mean(0),
     "faint": lambda x: x + 1e4 * np.finfo(x.dtype).eps * x[::-1],
     "one pair": lambda x: x.at[0, 0].add(x[-1, 1]),
