@@ -15,8 +15,9 @@ _TRUSTED = {
     *["bisect", "heapq", "re", "string"],
 }
 _STATEFUL = ("gradtape.nn", "gradtape.optim")  # these keep settings in attributes
-_OUTSIDE_WORLD = {"io", "_io", "posix", "nt", "time", "_random", "_socket"}
-_IMPURE = {
+# The modules and names of compiled functions that have to do with files, clocks and the like.
+OUTSIDE_WORLD = {"io", "_io", "posix", "nt", "time", "_random", "_socket"}
+IMPURE = {
     *["print", "input", "open", "exec", "eval", "globals", "breakpoint", "__import__"],
     *["fromfile", "tofile", "dump", "_load_from_filelike"],
 }
@@ -127,11 +128,6 @@ def mentions(code: types.CodeType) -> Mentions:
     return Mentions(frozenset(variables), frozenset(attributes), frozenset(imports), reflects)
 
 
-def reaches_outside(function: Any) -> bool:
-    """Whether a compiled function surely has to do with files, clocks or the like."""
-    return function.__module__ in _OUTSIDE_WORLD or function.__name__ in _IMPURE
-
-
 def objection_to(function: Any) -> str | None:
     """Why a call of this compiled function may not be left out of a replay, if it may not."""
     module = function.__module__
@@ -140,7 +136,7 @@ def objection_to(function: Any) -> str | None:
         kind = owner if isinstance(owner, type) else type(owner)
         definers = [base for base in kind.__mro__ if function.__name__ in vars(base)]
         module = (definers[0] if definers else type(owner)).__module__
-    if is_trusted(module) and function.__name__ not in _IMPURE:
+    if is_trusted(module) and function.__name__ not in IMPURE:
         return None
     name = f"{module}.{function.__qualname__}".removeprefix("builtins.")
     return f"it calls {name}, which a graph cannot repeat"

@@ -62,6 +62,8 @@ class Trace(Listener):
 
     def value_of(self, x: Array) -> Value:
         """The graph's value for a tensor, an array or a number."""
+        if type(x) is Tensor and (known := self._values.get(x.id)):
+            return known
         if type(x) is np.ndarray:  # the caller may write to it later
             return Value.fixed(np.broadcast_to(compact(x).copy(), x.shape))
         key, constant = (x.id, x._value) if isinstance(x, Tensor) else (repr(x), x)
@@ -98,8 +100,8 @@ class Trace(Listener):
         results = self.evaluate(op, inputs, attrs, outer)
         outputs = []
         for result in results:
-            value = Value(result._value.shape, result._value.dtype, op in _GIVES_NUMBER)
-            self._values[result.id] = value
+            array = result._value
+            value = self._values[result.id] = Value(array.shape, array.dtype, op in _GIVES_NUMBER)
             outputs.append(value)
             if value.dtype.kind == "O":
                 self.doubt = "it computes an integer of more than 64 bits"

@@ -18,13 +18,19 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.discarded import OBSERVERS
 from gradtape.gradients.registry import registry
-from gradtape.graph.inspection import is_trusted, mentions, objection_to, reaches_outside
+from gradtape.graph.inspection import IMPURE, OUTSIDE_WORLD, is_trusted, mentions, objection_to
 from gradtape.graph.snapshot import Snapshot
 from gradtape.ops import random
+from gradtape.ops.listeners import current
+from gradtape.sweep import Sweep
 from gradtape.tape import Tape
 
 _IMPORT_MACHINERY = ("importlib", "importlib._bootstrap")
+# The modules of the listeners that never call a rule: tapes, traces and transactions.
+_ONLY_TAKE_NOTES = ("gradtape.tape", "gradtape.graph.trace", "gradtape.graph.first_run")
+_name_of = operator.attrgetter("op_name")
 # Trusted functions whose work is no op, so that a replay would leave it out.
 _UNREPEATABLE = {id(f.__code__) for f in (random.seed, random.get_state, random.set_state)}
 
@@ -38,6 +44,7 @@ class Witness:
         self.watched: set[int] = set()  # the ids of the tensors that a tape was told to watch
         self._examined: set[tuple[types.CodeType, int, int]] = set()
         self._made_here: set[types.CodeType] = set()  # the code of functions defined in the call
+        self._harmless: dict[int, types.CodeType] = {}  # trusted code that was seen, by id
         self._importing: types.FrameType | None = None
         for root, label in roots:
             self.snapshot.add(root, label)
@@ -49,9 +56,11 @@ class Witness:
         steps += [gc.enable] * gc.isenabled()
         # cProfile's hook is an object that cannot be called.
         steps.append(getattr(outer_hook, "enable", functools.partial(sys.setprofile, outer_hook)))
+        steps.append(functools.partial(OBSERVERS.set, observers := OBSERVERS.get()))
         restore = map(operator.call, steps)
         try:
             gc.disable()  # a collection runs other people's callbacks, which are not the call's
+            OBSERVERS.set((*observers, _look_away_from))
             sys.setprofile(self._on_event)
             result = f(*args, **kwargs)
         finally:
@@ -77,21 +86,25 @@ class Witness:
         self.doubt = self.doubt or doubt
 
     def _on_event(self, frame: types.FrameType, event: str, target: Any) -> None:
-        if self._importing:
-            if event == "return" and frame is self._importing:
-                self._importing = None
-        elif event == "call":
-            module = frame.f_globals.get("__name__")
-            if is_trusted(module):
-                self._on_trusted_call(frame)
-            elif module in _IMPORT_MACHINERY:  # a module's first import is no part of the step
-                self._importing = frame
-            elif not self.doubt:
-                self._on_call(frame, is_ours=str(module).startswith("gradtape."))
-        elif event == "c_call" and (
-            reaches_outside(target) or not is_trusted(frame.f_globals.get("__name__"))
-        ):
-            self._object(objection_to(target))
+        if event == "call":
+            if id(frame.f_code) not in self._harmless and not self._importing:
+                self._on_new_frame(frame)
+        elif event == "c_call":
+            suspect = target.__module__ in OUTSIDE_WORLD or target.__name__ in IMPURE
+            if (suspect or id(frame.f_code) not in self._harmless) and not self._importing:
+                if suspect or not is_trusted(frame.f_globals.get("__name__")):
+                    self._object(objection_to(target))
+        elif frame is self._importing and event == "return":
+            self._importing = None
+
+    def _on_new_frame(self, frame: types.FrameType) -> None:
+        module = frame.f_globals.get("__name__")
+        if is_trusted(module):
+            self._on_trusted_call(frame)
+        elif module in _IMPORT_MACHINERY:  # a module's first import is no part of the step
+            self._importing = frame
+        elif not self.doubt:
+            self._on_call(frame, is_ours=str(module).startswith("gradtape."))
 
     def _on_trusted_call(self, frame: types.FrameType) -> None:
         """Note the few ways in which trusted code reaches state that no other code names."""
@@ -103,6 +116,8 @@ class Witness:
             self.watched.add(frame.f_locals["tensor"].id)
         elif id(code) in _UNREPEATABLE:
             self._object(f"it calls gt.random.{code.co_name}, which a graph cannot repeat")
+        else:
+            self._harmless[id(code)] = code
 
     def _on_call(self, frame: types.FrameType, is_ours: bool) -> None:
         """Note whatever the code that is about to run could read."""
@@ -142,6 +157,27 @@ class Witness:
         for candidate in {name, name.partition(".")[0], *relative}:
             if not is_trusted(candidate):
                 self.snapshot.add_global(sys.modules, candidate)
+
+
+def _look_away_from(sweep: Sweep) -> None:
+    """The hook triples the time of a backward pass, so leave it off if no user's code can run."""
+    rules, names = sweep.plan.registry.table(), set(map(_name_of, sweep.plan.operations))
+    if "Recompute" in names or any(name not in rules or rules[name].foreign for name in names):
+        return
+    if not all(type(each).__module__ in _ONLY_TAKE_NOTES for each in current().listeners):
+        return
+
+    def run(seeds: Any) -> Any:
+        del sweep.run  # which would be a cycle
+        hook = sys.getprofile()
+        try:
+            sys.setprofile(None)
+            return sweep.run(seeds)
+        finally:
+            sys.setprofile(hook)
+
+    if "run" not in vars(sweep):
+        sweep.run = run  # type: ignore[method-assign]
 
 
 def _numpy_random_state() -> bytes:
