@@ -169,7 +169,7 @@ def measure(library: str, workload: str, seconds: float) -> tuple[float, Any]:
     calls = globals()[f"_{library}"](*arrays(widths, batch))[transform]
     trials = [min(time_calls(call, 3)) for call in calls]
     best = calls[np.argmin(trials)]
-    time = median_time(best, seconds, warm_up=12 if min(trials) < 0.02 else 2)
+    time = median_time(best, seconds, warm_up=12 if min(trials) < 0.05 else 2)
     return time, fingerprint(np.asarray(x)[-8:] for x in best())
 
 

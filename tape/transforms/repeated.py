@@ -1,6 +1,7 @@
-"""Using hot tapes for the transforms: small work on a tape that keeps repeating is compiled."""
+"""Using hot tapes for the transforms: work on a tape that keeps repeating is compiled."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +16,16 @@ from gradtape.strays import note_half_seen
 from gradtape.tape import LEAF, Tape
 from gradtape.transforms.vmap import Batched, Batcher
 
-# Elements in one value or result. Beyond this the time goes to the kernels, and BLAS is faster.
-_LARGEST = 2**17
+
+class _Limits(NamedTuple):
+    """The most elements in one saved value and in all results, for compiling to pay."""
+
+    value: float
+    results: float
+
+
+# A sweep for each row of a Jacobian is unrolled, and on large values it is all matrix products.
+_MANY_SWEEPS, _ONE_SWEEP = _Limits(2**18, 2**20), _Limits(math.inf, 2**25)
 
 
 class _Job(NamedTuple):
@@ -43,9 +52,10 @@ def carry_out(
     The function gets only the shapes and dtypes of the targets and sources.
     """
     job: Any = _Job(function, _forms(targets), _forms(sources))
-    if entries <= _LARGEST and _is_worth_compiling(tape):
+    limits = _ONE_SWEEP if seeds else _MANY_SWEEPS
+    if _is_worth_compiling(tape, entries, limits):
         return hot_tapes.gradients(tape, list(targets), list(sources), seeds, True, job)
-    if found := _for_all_examples(tape, list(targets), list(sources), seeds, job, entries):
+    if found := _for_all_examples(tape, list(targets), list(sources), seeds, job, entries, limits):
         return found
     plan = tape.plan(targets, sources)
     results: Gradients = job(plan, seeds)
@@ -57,8 +67,8 @@ def _forms(tensors: Sequence[Tensor]) -> tuple[Unsaved, ...]:
     return tuple([unsaved(x.shape, x.dtype) for x in tensors])
 
 
-def _is_worth_compiling(tape: Tape) -> bool:
-    if not (settings.hot_tapes and may_be_hot(tape)):
+def _is_worth_compiling(tape: Tape, entries: int, limits: _Limits) -> bool:
+    if entries > limits.results or not (settings.hot_tapes and may_be_hot(tape)):
         return False
     rules = tape.registry.table()
     for op in tape.producers.copy().values():
@@ -68,7 +78,7 @@ def _is_worth_compiling(tape: Tape) -> bool:
         if op.op_name == "Recompute":
             return False
         for x in op.inputs + op.outputs:
-            if getattr(x, "size", 1) > _LARGEST:
+            if getattr(x, "size", 1) > limits.value:
                 return False
     return True
 
@@ -102,7 +112,7 @@ def per_example_gradients(
 ) -> Gradients | None:
     """The gradients for seeds of ones, if one `vmap` alone listens and compiling may pay."""
     entries = sum([x.size for x in sources])
-    return _for_all_examples(tape, targets, sources, seeds, backward, entries)
+    return _for_all_examples(tape, targets, sources, seeds, backward, entries, _ONE_SWEEP)
 
 
 def _for_all_examples(
@@ -112,15 +122,14 @@ def _for_all_examples(
     seeds: list[Tensor],
     work: Work,
     entries: int,
+    limits: _Limits,
 ) -> Gradients | None:
     """Some work, if one `vmap` alone listens and compiling may pay. Each example has `entries`."""
     stack = current()
     listeners = stack.active()
     if len(listeners) != 1 or type(batcher := listeners[0]) is not Batcher:
         return None
-    if batcher.size * entries > _LARGEST or any(map(batcher.tracks, seeds)):
-        return None
-    if not all(map(tape.tracks, targets)):
+    if any(map(batcher.tracks, seeds)) or not all(map(tape.tracks, targets)):
         return None
 
     def unbatched(op: ForwardOperation) -> ForwardOperation:
@@ -135,7 +144,7 @@ def _for_all_examples(
     records = tape.producers.copy().items()
     plain.producers = {i: op if op is LEAF else unbatched(op) for i, op in records}
     with using(Stack((), stack.own)):
-        if not _is_worth_compiling(plain):
+        if not _is_worth_compiling(plain, batcher.size * entries, limits):
             return None
         sweep: Any = _BatchedSweep(batcher.size, work)
         found = hot_tapes.gradients(plain, targets, sources, seeds, work is not backward, sweep)
