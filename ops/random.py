@@ -4,18 +4,35 @@ Only one op has state: `new_key` takes a key from the shared generator. Every dr
 function of its key, so keeping the key is enough to repeat the draw.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched, with_rank
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 
 _keys = np.random.PCG64()
-_scratch = threading.local()  # one generator for each thread: making one takes longer than a draw
+_MANY = 4096  # draws, from which a few passes over whole arrays beat NumPy's loop
+
+
+class _Scratch(threading.local):
+    """One generator for each thread, since making one takes longer than a draw."""
+
+    generator: Any = None
+
+    def at(self, key: Array) -> Any:
+        """The generator, at the place that a key names."""
+        generator = self.generator = self.generator or np.random.default_rng(0)
+        generator.bit_generator.state = _pcg_state(key.tolist())
+        return generator
+
+
+_scratch = _Scratch()
 
 
 def seed(value: Any = None) -> None:
@@ -52,28 +69,23 @@ new_key = primitive(
 )
 
 
-def _draw_op(name: str, draw: Callable[..., Any]) -> Callable[..., Any]:
+def _draw_op(name: str, draw: Callable[..., Any], arity: int | None = 1) -> Callable[..., Any]:
     """Define the op that runs `draw(generator, *parameters, size, **attrs)` once for each key."""
 
     def kernel(keys: Array, *parameters: Array, size: Shape, **attrs: Any) -> Array:
-        if not hasattr(_scratch, "generator"):
-            _scratch.generator = np.random.default_rng(0)
-
-        def one(key: Array, *parameters: Array) -> Array:
-            _scratch.generator.bit_generator.state = _pcg_state(key.tolist())
-            return draw(_scratch.generator, *parameters, size=size, **attrs)
-
         if keys.ndim == 1:
-            return one(keys, *parameters)
+            return draw(_scratch.at(keys), *parameters, size=size, **attrs)
         draws = np.empty(keys.shape[:-1] + size, attrs.get("dtype", np.int64))
         spread = [np.broadcast_to(x, draws.shape) if np.ndim(x) else x for x in parameters]
         for i in np.ndindex(keys.shape[:-1]):
-            draws[i] = one(keys[i], *[x[i] if np.ndim(x) else x for x in spread])
+            own = [x[i] if np.ndim(x) else x for x in spread]
+            draws[i] = draw(_scratch.at(keys[i]), *own, size=size, **attrs)
         return draws
 
     return primitive(
         name,
         kernel,
+        arity=arity,
         differentiable=False,
         batch=_batch_draw,
         shape=lambda keys, *_, size, **__: keys[:-1] + size,
@@ -89,7 +101,29 @@ def _batch_draw(
     return call(keys, *[with_rank(x, rank) if b else x for x, b in parameters], **attrs)
 
 
-standard_normal = _draw_op("RandomNormal", np.random.Generator.standard_normal)
+def _standard_normal(generator: Any, size: Shape, dtype: Any) -> Array:
+    count = math.prod(size)
+    if count < _MANY or dtype != np.float32:
+        return generator.standard_normal(size, dtype)
+    # Box and Muller's way: a random radius and angle give two draws. NumPy has vector code for
+    # these functions in float32 alone. With 32 bits in the radius, draws reach 6.7 deviations.
+    pairs = (count + 1) // 2
+    draws = buffers.empty((2, pairs), dtype)
+    draws[...] = generator.bit_generator.random_raw(pairs).view(np.uint32).reshape(2, pairs)
+    share, angle = draws
+    share += 0.5
+    share *= 2.0**-32
+    angle *= 2 * math.pi / 2**32
+    radius = np.log(share)
+    radius *= -2
+    np.sqrt(radius, out=radius)
+    np.cos(angle, out=draws[0])
+    np.sin(angle, out=draws[1])
+    draws *= radius
+    return draws.reshape(-1)[:count].reshape(size)
+
+
+standard_normal = _draw_op("RandomNormal", _standard_normal)
 standard_uniform = _draw_op("RandomUniform", np.random.Generator.random)
-integers = _draw_op("RandomIntegers", np.random.Generator.integers)
+integers = _draw_op("RandomIntegers", np.random.Generator.integers, arity=None)
 permutation = _draw_op("RandomPermutation", lambda rng, size: rng.permutation(size[0]))

@@ -6,6 +6,7 @@ Each entry's name is a keyword of `save`, followed by a path: `model.layers.0.ke
 
 import contextlib
 import copy
+import io
 import json
 import math
 import os
@@ -96,6 +97,11 @@ def save(path: str | os.PathLike[str], /, **things: Any) -> None:
     _write(Path(path).resolve(), entries)
 
 
+def _as_array(value: Any) -> Any:
+    # Not a copy, as .numpy() would make.
+    return value._exit("gt.save", "explicit") if isinstance(value, Variable) else np.asarray(value)
+
+
 def _write(path: Path, entries: Entries) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.unfinished")
@@ -106,7 +112,7 @@ def _write(path: Path, entries: Entries) -> None:
             # Not np.savez, for which some names, such as "file", are its own parameters.
             with zipfile.ZipFile(file, "w") as archive:
                 for name, value in entries.items():
-                    array = value.numpy() if isinstance(value, Variable) else np.asarray(value)
+                    array = _as_array(value)
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, array, allow_pickle=False)
             file.flush()
@@ -117,16 +123,17 @@ def _write(path: Path, entries: Entries) -> None:
 
 
 def _entry(archive: Any, name: str) -> Any:
-    """One array. NumPy would allocate whatever its header claims, before it reads a byte."""
-    formats = np.lib.format
-    with archive.open(f"{name}.npy") as member:
-        is_short = formats.read_magic(member) == (1, 0)
-        read_header = formats.read_array_header_1_0 if is_short else formats.read_array_header_2_0
-        shape, _, dtype = read_header(member)
-        if math.prod(shape) * max(dtype.itemsize, 1) > archive.getinfo(member.name).file_size:
-            raise ValueError(f"{name} claims the shape {shape}, but holds less")
-        member.seek(0)
-        return formats.read_array(member, allow_pickle=False)
+    """One array, made from the bytes that the file has, whatever size its header claims."""
+    content = archive.read(f"{name}.npy")  # which also tests the checksum
+    stream, formats = io.BytesIO(content), np.lib.format
+    is_short = formats.read_magic(stream) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_short else formats.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(stream)
+    if math.prod(shape) * max(dtype.itemsize, 1) > len(content) - stream.tell():
+        raise ValueError(f"{name} claims the shape {shape}, but holds less")
+    # Unlike np.ndarray, frombuffer refuses a dtype that holds objects.
+    values = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
+    return values.reshape(shape, order="F" if is_fortran else "C")
 
 
 def _read(path: str | os.PathLike[str], skipped: set[str]) -> Entries:

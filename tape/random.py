@@ -39,13 +39,21 @@ __all__ = [
     "uniform",
 ]
 
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+
 
 def _shape(size: Any, *parameters: Array) -> Shape:
     """The shape of a draw: `size`, or else that of its parameters together."""
-    shape: Shape = np.broadcast_shapes(*map(np.shape, parameters))
-    if size is not None and np.broadcast_shapes(shape, as_shape(size)) != as_shape(size):
-        raise ValueError(f"A draw got size={size} for parameters of shape {shape}. Enlarge it.")
-    return shape if size is None else as_shape(size)
+    shapes = [x.shape for x in parameters if getattr(x, "shape", ())]
+    if size is None:
+        return np.broadcast_shapes(*shapes) if shapes else ()
+    shape = as_shape(size)
+    if shapes and np.broadcast_shapes(shape, *shapes) != shape:
+        raise ValueError(
+            f"A draw got size={size} for parameters of shape {np.broadcast_shapes(*shapes)}. "
+            "Enlarge it."
+        )
+    return shape
 
 
 def _dtype_of(*parameters: Array) -> np.dtype[Any]:
@@ -58,12 +66,19 @@ def _floats(draw: Any, size: Any, dtype: Any, *parameters: Array) -> Array:
     dtype = _dtype_of(*parameters) if dtype is None else np.dtype(dtype)
     if dtype.kind != "f":
         raise TypeError(f"A draw got the dtype {dtype}. Use a float, or gt.random.integers.")
-    native = np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
+    native = _SINGLE if dtype.itemsize <= 4 else _DOUBLE
     return _in(draw(draws.new_key(batch=()), size=shape, dtype=native), dtype)
 
 
 def _in(x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else cast(x, dtype)
+
+
+def _stretched(noise: Array, loc: Array, scale: Array) -> Array:
+    """`loc + scale * noise`, with no pass over the noise for the usual 0 and 1."""
+    if not (type(scale) in (int, float) and scale == 1):
+        noise = scale * noise
+    return noise if type(loc) in (int, float) and loc == 0 else loc + noise
 
 
 def standard_normal(size: Any = None, dtype: Any = np.float64) -> Array:
@@ -80,14 +95,14 @@ def normal(loc: Array = 0.0, scale: Array = 1.0, size: Any = None, dtype: Any = 
     """Normal draws, by default in the dtype of the parameters."""
     loc, scale = weak_operand(loc), weak_operand(scale)
     noise = _floats(draws.standard_normal, size, dtype, loc, scale)
-    return _in(loc + scale * noise, noise.dtype)
+    return _in(_stretched(noise, loc, scale), noise.dtype)
 
 
 def uniform(low: Array = 0.0, high: Array = 1.0, size: Any = None, dtype: Any = None) -> Array:
     """Draws spread evenly from `low` up to `high`, by default in the dtype of the parameters."""
     low, high = weak_operand(low), weak_operand(high)
     noise = _floats(draws.standard_uniform, size, dtype, low, high)
-    return _in(low + (high - low) * noise, noise.dtype)
+    return _in(_stretched(noise, low, high - low), noise.dtype)
 
 
 def lognormal(mean: Array = 0.0, sigma: Array = 1.0, size: Any = None) -> Array:
@@ -112,7 +127,7 @@ def _by_quantile(quantile: Callable[[Array], Array], loc: Array, scale: Array, s
     loc, scale = weak_operand(loc), weak_operand(scale)
     shares = _floats(draws.standard_uniform, size, np.float64, loc, scale)
     noise = quantile(np.maximum(shares, 2.0**-54))  # a share of 0 would give an infinity
-    return loc + scale * _in(noise, _dtype_of(loc, scale))
+    return _stretched(_in(noise, _dtype_of(loc, scale)), loc, scale)
 
 
 def exponential(scale: Array = 1.0, size: Any = None) -> Array:

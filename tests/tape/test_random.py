@@ -181,3 +181,13 @@ def test_choice_follows_its_probabilities_with_and_without_replacement():
     for bad in ({"size": 4, "replace": False, "p": p}, {"p": p - 0.1}, {"p": p[1:]}):
         with pytest.raises(ValueError, match="choice"):
             gt.random.choice(5, **bad)
+
+
+def test_many_single_precision_normals_follow_the_law_and_are_independent():
+    draws = gt.random.standard_normal((3, 33_333), np.float32).numpy().ravel()
+    assert draws.dtype == np.float32
+    assert stats.kstest(draws, "norm").pvalue > 1e-3
+    assert 3.8 < abs(draws).max() < 5.5
+    # They are made in pairs, half the array apart, whose squared lengths are then exponential.
+    lengths = draws[:49_999] ** 2 + draws[50_000:] ** 2
+    assert stats.kstest(lengths, stats.expon(scale=2).cdf).pvalue > 1e-3
