@@ -6,6 +6,7 @@ A one-off computation keeps nothing, and a size that stops recurring is given ba
 """
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -69,6 +70,23 @@ def empty(shape: Shape, dtype: Any) -> np.ndarray[Any, Any]:
     loan.memory, loan.round = memory, _round
     shelf.loans[id(loan)] = loan
     return root.reshape(shape)
+
+
+def is_exclusive(arrays: dict[Any, Any], key: Any) -> bool:
+    """Whether a large array may be overwritten, since only this entry leads to its memory."""
+    if arrays[key].nbytes < LARGE or type(arrays[key]) is not np.ndarray:
+        return False
+    probe = {key: object()}  # to see how many references that is
+    if sys.getrefcount(arrays[key]) != (alone := sys.getrefcount(probe[key])):
+        return False
+    array = arrays[key]
+    if not (array.flags.forc and array.flags.writeable):
+        return False
+    if array.base is None:
+        return bool(array.flags.owndata)
+    if type(array.base) is not np.ndarray or sys.getrefcount(array.base) != alone:
+        return False
+    return array.base.flags.owndata or _Loan in map(type, weakref.getweakrefs(array.base))
 
 
 def aligned_bytes(nbytes: int) -> np.ndarray[Any, Any]:

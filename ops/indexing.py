@@ -36,6 +36,15 @@ def split_pieces(inputs: Sequence[Array], indices: Sequence[Template]) -> Iterat
         start = stop
 
 
+def add_into(total: Array, pieces: Sequence[Piece]) -> None:
+    """Add pieces to a plain array in C order."""
+    for values, index, arrays in pieces:
+        if arrays:
+            add_at(total, index, arrays, values)
+        else:
+            total[index] += values
+
+
 def _set_item(x: Array, values: Array, *arrays: Array, index: Template) -> Array:
     result = buffers.empty(x.shape, x.dtype)
     result[...] = x
@@ -58,11 +67,7 @@ def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array
     else:
         first = pieces.pop(0)
         write_alone(result, first.template, first.values)
-    for values, index, arrays in pieces:
-        if arrays:
-            add_at(result, index, arrays, values)
-        else:
-            result[index] += values
+    add_into(result, pieces)
     return result.astype(dtype, copy=False)
 
 

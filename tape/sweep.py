@@ -7,12 +7,13 @@ import numpy as np
 
 from gradtape.foreign_rules import run_foreign_rule
 from gradtape.gradients.registry import Rule
-from gradtape.ops.indexing import Piece, scatter
+from gradtape.ops.buffers import is_exclusive
+from gradtape.ops.indexing import Piece, add_into, scatter
 from gradtape.ops.listeners import current
 from gradtape.ops.number import Number
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.operation import ForwardOperation, Unsaved
-from gradtape.ops.reductions import sum_to_shape, summed
+from gradtape.ops.reductions import sum_to_shape, summed, total_dtype
 from gradtape.ops.tensor import NO_ID, PYTHON_NUMBERS, wrap
 from gradtape.ops.values import cast, zeros
 from gradtape.plan import Plan
@@ -80,18 +81,25 @@ class Sweep:
 
     def add(self, tensor_id: int, gradient: Array) -> None:
         """Add to a tensor's total. A value that was used twice gets the sum of both gradients."""
-        total = self.totals.get(tensor_id)
-        if total is None:
+        if tensor_id not in self.totals:
             self.totals[tensor_id] = gradient
-        elif tensor_id in self._owned:
+        elif self._owns(tensor_id):
             self.totals[tensor_id] += gradient
         else:
+            total = self.totals[tensor_id]
             if total.dtype.char == "e":  # in float16, 2048 + 1 is 2048
                 total = cast(total, np.float64)
                 self._widened.add(tensor_id)
             self.totals[tensor_id] = total + gradient
             if not self.on_tensors:
                 self._owned.add(tensor_id)
+
+    def _owns(self, tensor_id: int) -> bool:
+        """Whether a tensor's total may be added to in place."""
+        if tensor_id in self._owned:
+            return True
+        is_alone = not self.on_tensors and is_exclusive(self.totals, tensor_id)
+        return is_alone and self.totals[tensor_id].dtype.char != "e"
 
     def add_piece(self, tensor_id: int, piece: Piece, shape: Shape) -> None:
         """Put off the gradient of an indexed read, so that a loop of n reads costs O(n)."""
@@ -105,17 +113,15 @@ class Sweep:
 
     def _make_dense(self, tensor_id: int) -> None:
         sparse = self._sparse.pop(tensor_id)
-        dense, total = scatter(sparse.pieces, sparse.shape), self.totals.get(tensor_id)
-        if (
-            total is not None
-            and not self.on_tensors
-            and tensor_id not in self._owned
-            and dense.dtype.char != "e"
-        ):
+        if tensor_id in self.totals and not self._owns(tensor_id):
             # The new array is ours, so the total so far can go into it, and no third is needed.
-            self.totals[tensor_id], dense = dense, total
-            self._owned.add(tensor_id)
-        self.add(tensor_id, dense)
+            total = self.totals[tensor_id]
+            self.totals[tensor_id] = scatter(sparse.pieces, sparse.shape)
+            self.add(tensor_id, total)
+        elif _takes_pieces(self.totals.get(tensor_id), len(sparse.pieces)):
+            add_into(self.totals[tensor_id], sparse.pieces)
+        else:
+            self.add(tensor_id, scatter(sparse.pieces, sparse.shape))
 
     def take(self, tensor_id: int) -> Array:
         """A tensor's finished gradient. It is forgotten here, unless the caller asked for it."""
@@ -146,6 +152,12 @@ class _SparseTotal:
         self.shape = shape
         self.pieces: list[Piece] = []
         self.room = 8 * math.prod(shape)
+
+
+def _takes_pieces(total: Array, count: int) -> bool:
+    """Whether so many pieces can go straight into a total, as those of a tied embedding do."""
+    is_real = type(total) is np.ndarray and total.dtype.kind == "f"
+    return is_real and total.flags.c_contiguous and total.dtype == total_dtype(total.dtype, count)
 
 
 def conform(gradient: Array, like: Array) -> Array:

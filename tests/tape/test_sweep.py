@@ -1,5 +1,7 @@
 """How the sweep adds gradients up."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -94,3 +96,24 @@ def test_rules_run_once_and_only_for_the_inputs_that_lead_to_a_source():
     assert tape.gradient(y, b) == 16
     assert tape.gradient([y, aside], total) == 16
     assert skipped == [(2,), (0, 2)]
+
+
+def test_a_tied_embedding_has_one_array_for_its_gradient():
+    table, rows = gt.Variable(np.ones((2000, 50))), np.array([3, 3, 5])
+    with gt.GradientTape() as tape:
+        y = np.sum(table[rows] @ table.T)
+    tracemalloc.start()
+    gradient = tape.gradient(y, table)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * table.nbytes
+    assert_array_equal(gradient[:, 0], 3 + 2000 * np.bincount(rows, minlength=2000))
+
+
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.reshape(100, 200).reshape(-1)])
+@pytest.mark.parametrize("use", [lambda x: np.sum(x * 3), lambda x: np.sum(x[:] * 3)])
+def test_a_total_that_shares_its_memory_is_not_added_to_in_place(alias, use):
+    a, b = gt.Variable(np.ones(20_000)), gt.Variable(np.ones(20_000))
+    with gt.GradientTape() as tape:
+        y = use(a) + np.sum((alias(a) + b) * np.full(20_000, 2.0))
+    assert [set(each.tolist()) for each in tape.gradient(y, [a, b])] == [{5}, {2}]
