@@ -79,7 +79,7 @@ class Writer:
         kernel, result = op.kernel, node.outputs[0]
         if op.large_kernel and max([x.nbytes for x in node.inputs], default=0) >= LARGE:
             spare = [x for x in node.inputs if self._can_overwrite(x, node)]
-            if spare and _makes_new_array(node) and not node.attrs:
+            if spare and _takes_out(node) and not node.attrs:
                 kernel = _IN_PLACE.get(kernel, kernel)
                 arguments.append(f"out={self._name(spare[0])}")
             else:
@@ -106,7 +106,7 @@ class Writer:
             and (value.shape, value.dtype) == (result.shape, result.dtype)
             and value not in self._maybe_viewed
             and value.node is not None
-            and (_makes_new_array(value.node) or value.node.op.name == "MatMul")
+            and _makes_new_array(value.node)
         )
 
     def _kernel(self, op: Op, kernel: Any) -> str:
@@ -133,7 +133,13 @@ class Writer:
 
 
 def _makes_new_array(node: Node) -> bool:
-    """Whether the node is a ufunc, whose one result shares memory with nothing."""
+    """Whether the node is a ufunc or a product, whose one result shares memory with nothing."""
+    is_product = node.op.kind == "multilinear" and not node.op.foreign
+    return _takes_out(node) or (is_product and all(x.size for x in node.inputs))
+
+
+def _takes_out(node: Node) -> bool:
+    """Whether the node is a ufunc with one result, which it can write anywhere."""
     kernel = node.op.kernel
     return len(node.outputs) == 1 and (isinstance(kernel, np.ufunc) or kernel in _IN_PLACE)
 

@@ -91,11 +91,14 @@ class Witness:
                 self._on_new_frame(frame)
         elif event == "c_call":
             suspect = target.__module__ in OUTSIDE_WORLD or target.__name__ in IMPURE
-            if (suspect or id(frame.f_code) not in self._harmless) and not self._importing:
-                if suspect or not is_trusted(frame.f_globals.get("__name__")):
-                    self._object(objection_to(target))
+            if suspect or id(frame.f_code) not in self._harmless:
+                self._on_compiled_call(frame, target, suspect)
         elif frame is self._importing and event == "return":
             self._importing = None
+
+    def _on_compiled_call(self, frame: types.FrameType, function: Any, suspect: bool) -> None:
+        if not self._importing and (suspect or not is_trusted(frame.f_globals.get("__name__"))):
+            self._object(objection_to(function))
 
     def _on_new_frame(self, frame: types.FrameType) -> None:
         module = frame.f_globals.get("__name__")
