@@ -12,13 +12,17 @@ from gradtape.ops.op import Array
 _ERRORS = {error.__name__: error for error in (ValueError, TypeError, ZeroDivisionError)}
 
 
-def _check(x: Array, is_valid: Array, error: str, message: str) -> Array:
+def _refuse_invalid(x: Array, is_valid: Array, error: str, message: str) -> None:
     if not np.all(is_valid):
         raise _ERRORS[error](message)
+
+
+def _check(x: Array, is_valid: Array, error: str, message: str) -> Array:
+    _refuse_invalid(x, is_valid, error, message)
     return x if np.shape(x) == np.shape(is_valid) else np.broadcast_arrays(x, is_valid)[0]
 
 
-_checked = primitive("Check", _check, kind="elementwise")
+_checked = primitive("Check", _check, kind="elementwise", check=_refuse_invalid)
 
 
 def checked(x: Array, is_valid: Array, message: str, error: type[Exception] = ValueError) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradtape.ops import fast_paths, placement
 from gradtape.ops.buffers import LARGE
+from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.listeners import OPEN, Listener, Stack, current
 from gradtape.ops.op import Array, Attrs, Op, define
 from gradtape.ops.placement import LEASES
@@ -39,7 +40,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
     operands = []
     has_tensor = has_array = False
     for x in inputs:
-        if type(x) is Tensor:
+        if type(x) in PLAIN_TENSORS:
             has_tensor = True
         elif isinstance(x, Tensor):
             x, has_tensor = x._read(), True
@@ -54,6 +55,10 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
             operands = [np.asarray(x) for x in operands]
         if stack.plain:
             return run_kernel(op, operands, attrs)
+    elif stack.deferral and stack.quick == len(OPEN):
+        deferred = stack.deferral.defer(op, operands, attrs)
+        if deferred is not None:
+            return deferred
 
     outputs = (placement.placer.dispatch if LEASES else hand_to)(stack, op, operands, attrs)
     if len(OPEN) != stack.quick and not all(each in stack.own for each in tuple(OPEN)):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops.buffers import LARGE
+from gradtape.ops.deferred import Deferred
 from gradtape.ops.listeners import OPEN, current
 from gradtape.ops.op import Attrs, Op
 from gradtape.ops.tensor import NO_ID, Tensor, next_id
@@ -19,6 +20,7 @@ Runs = Callable[[Op, Sequence[Any], Attrs], Any]
 SCALARS = frozenset({bool, int, float, np.float32, np.float64, np.int64})
 COSTLY_UFUNCS = {np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, np.cosh}
 _FLOATS = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
+_READY = frozenset({Deferred, Tensor, float})
 _TINY = 512  # bytes of a caller's array, up to which it is quicker to copy than to ask who needs it
 _new = object.__new__
 
@@ -45,6 +47,9 @@ def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
         stack = current()
         if stack.quick != len(OPEN):
             return apply(op, (x,), attrs)
+        if stack.deferral:
+            out = stack.deferral.defer(op, (x,), attrs) if type(x) is Deferred else None
+            return apply(op, (x,), attrs) if out is None else out
         if type(x) is not Tensor:
             if not isinstance(x, Tensor):
                 return apply(op, (x,), attrs)
@@ -74,6 +79,10 @@ def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
         stack = current()
         if stack.quick != len(OPEN):
             return apply(op, (x, y), {})
+        if stack.deferral:
+            is_ready = type(x) in _READY and type(y) in _READY
+            out = stack.deferral.defer(op, (x, y), {}) if is_ready else None
+            return apply(op, (x, y), {}) if out is None else out
         if type(x) is Tensor:
             a, x_id = x._value, x.id
             nbytes = a.nbytes

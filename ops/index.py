@@ -28,6 +28,16 @@ _BASIC = _BASIC_BOUNDS | {slice, type(...)}
 # Integers, slices, None, `...`, True, False and ARRAY. Masks have become integer arrays.
 Template: TypeAlias = tuple[Any, ...]
 
+
+class _WithFlags(tuple[Any, ...]):
+    """A template with True or False in it. In an index, those are not equal to 1 and 0."""
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+    __hash__ = tuple.__hash__
+
+
 _nonzero = primitive("NonZero", np.nonzero, differentiable=False)
 
 
@@ -54,7 +64,7 @@ def parse(index: Any, shape: Shape) -> tuple[Template, list[Array]]:
         found = nonzero(entry) if entry.dtype == bool else (entry,)
         template += [ARRAY] * len(found)
         arrays += found
-    return tuple(template), arrays
+    return (_WithFlags if bool in map(type, template) else tuple)(template), arrays
 
 
 def _clean(entry: Any) -> Any:

@@ -155,11 +155,26 @@ def _batch_scatter(
     return total + scatter(basic, (size, *shape)) if basic else total
 
 
+def _check_index(x: Array, *arrays: Array, index: Template) -> None:
+    np.empty(x.shape, np.dtype([]))[fill(index, arrays)]  # elements of no bytes: nothing is moved
+
+
 _get = primitive(
-    "GetItem", read, kind="linear", arity=1, batch=_batch_get_item, shape=selected_shape
+    "GetItem",
+    read,
+    kind="linear",
+    arity=1,
+    check=_check_index,
+    batch=_batch_get_item,
+    shape=selected_shape,
 )
 _set = primitive(
-    "SetItem", _set_item, kind="linear", batch=_batch_set_item, shape=lambda x, *_, index: x
+    "SetItem",
+    _set_item,
+    kind="linear",
+    check=lambda x, _, *arrays, index: _check_index(x, *arrays, index=index),
+    batch=_batch_set_item,
+    shape=lambda x, *_, index: x,
 )
 _scattered = primitive(
     "Scatter", _scatter, kind="linear", batch=_batch_scatter, shape=lambda *_, indices, shape: shape

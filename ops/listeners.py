@@ -28,6 +28,7 @@ class Listener:
     passive = False  # only takes notes, through a `record` method, so the fast paths may serve it
     bystander = False  # only measures, so a call must give what it would give unwatched
     hides_from: float = math.inf  # the listeners outside may know later tensors by other ids
+    deferral: Any = None  # in a hot loop, it may hold ops that this listener is yet to hear of
     thread = 0  # the one that opened it
     _stacks: "tuple[Stack, Stack] | None" = None  # while open: before and after it was opened
 
@@ -111,7 +112,7 @@ class Listener:
 class Stack:
     """The listeners of one context, outermost first. Immutable, so that tasks can inherit it."""
 
-    __slots__ = ("_outer", "in_rule", "listeners", "own", "plain", "quick")
+    __slots__ = ("_outer", "deferral", "in_rule", "listeners", "own", "plain", "quick")
 
     def __init__(
         self, listeners: tuple[Any, ...], own: tuple[Listener, ...], in_rule: bool = False
@@ -121,6 +122,7 @@ class Stack:
         self.in_rule = in_rule
         self.plain = in_rule and not listeners  # whether ops on plain arrays give plain arrays
         self._outer: Stack | None = None
+        self.deferral: Any = None  # in a hot loop, it may put ops off; see `graph/deferral.py`
         # The fast paths apply when `quick == len(OPEN)`: only tapes here, and nobody elsewhere.
         self.quick = len(own)
         for listener in listeners:

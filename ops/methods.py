@@ -50,7 +50,7 @@ def _reflected(operator: Method) -> Method:
 
 def _augmented(operator: Method) -> Method:
     def method(self: Tensor, other: Array) -> Array:
-        if self.id in BORROWED:
+        if BORROWED and self.id in BORROWED:
             raise TypeError(
                 "An operator such as x -= step got an array that was passed to a gt.function, "
                 "which cannot change it in place. Write x = x - step and return x, or keep it in a "

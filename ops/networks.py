@@ -8,7 +8,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.op import Array, Shape, accepts_all
 from gradtape.ops.reductions import reduced_shape, sum_kernel
 
 # The approximate GELU is x * sigmoid(LINEAR * x + CUBIC * x**3). That equals the usual formula
@@ -70,6 +70,7 @@ standardize = primitive(
     "Standardize",
     _standardize,
     large_kernel=_large_standardize,
+    check=accepts_all,
     batch=along_axis,
     shape=lambda shape, axis, eps: [shape, reduced_shape(shape, axis)],
 )

@@ -37,6 +37,9 @@ class Op:
     # True for a kernel with a hidden input, such as a random generator. Under `vmap` it runs for
     # each example even with no batched input, by the rule batch(call, batch_size, **attrs).
     stateful: bool = False
+    # check(*inputs, **attrs) raises what the kernel would for some indices or labels, and reads
+    # only the shapes of floats. With it a hot loop can put the op off, whatever its kind.
+    check: Callable[..., None] | None = None
     # True for a kernel from outside the library.
     foreign: bool = False
     # Inputs on which the gradient checker tries a user's op.
@@ -46,6 +49,10 @@ class Op:
 def same_shape(shape: Shape, *others: Shape, **attrs: Any) -> Shape:
     """The `shape` of an op whose result is shaped like its first input."""
     return shape
+
+
+def accepts_all(*inputs: Array, **attrs: Any) -> None:
+    """The `check` of an op that raises for no values, and whose results' shapes ignore them."""
 
 
 OPS: dict[str, Op] = {}

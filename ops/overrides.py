@@ -10,6 +10,7 @@ import numpy as np
 
 from gradtape.ops import nest, values
 from gradtape.ops.buffers import pooled, ufunc_dtypes
+from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.listeners import current
 from gradtape.ops.tensor import NotNumbers, Tensor, wrap
@@ -46,7 +47,7 @@ def implements(*numpy_functions: Any) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def public(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
-            if type(result) is Tensor or current().plain:
+            if type(result) in PLAIN_TENSORS or current().plain:
                 return result
             return result if nest.is_flat(result) else nest.map_leaves(_tensor_if_array, result)
 

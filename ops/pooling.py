@@ -11,7 +11,7 @@ import numpy as np
 from gradtape.ops import buffers
 from gradtape.ops.batching import broadcasting
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, accepts_all
 
 
 def over_tiles(combine: Callable[[Array, Array], Array], tiles: Array) -> Array:
@@ -24,6 +24,7 @@ tile_max = primitive(
     "TileMax",
     functools.partial(over_tiles, np.maximum),
     arity=1,
+    check=accepts_all,
     large_kernel=functools.partial(over_tiles, buffers.pooled(np.maximum)),
     batch=broadcasting(5),
     shape=lambda tiles: (*tiles[:-4], tiles[-3], tiles[-1]),

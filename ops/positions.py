@@ -10,17 +10,18 @@ from gradtape.ops.batching import Call, all_batched, along_axis, broadcasting
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.index import nonzero
 from gradtape.ops.indexing import flat_or_axis, take_index
-from gradtape.ops.op import Array, same_shape
+from gradtape.ops.op import Array, accepts_all, same_shape
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import reduced_shape
 from gradtape.ops.shapes import as_shape, ravel, stack
 from gradtape.ops.values import operand
 
 
-def _position_of_extreme(name: str, numpy_function: Any) -> Call:
+def _position_of_extreme(name: str, numpy_function: Any, **traits: Any) -> Call:
     find = primitive(
         name,
         numpy_function,
+        **traits,
         arity=1,
         differentiable=False,
         batch=along_axis,
@@ -41,8 +42,8 @@ def _position_of_extreme(name: str, numpy_function: Any) -> Call:
     return implements(numpy_function)(position)
 
 
-argmax = _position_of_extreme("ArgMax", np.argmax)
-argmin = _position_of_extreme("ArgMin", np.argmin)
+argmax = _position_of_extreme("ArgMax", np.argmax, check=accepts_all)
+argmin = _position_of_extreme("ArgMin", np.argmin, check=accepts_all)
 nanargmax = _position_of_extreme("NanArgMax", np.nanargmax)
 nanargmin = _position_of_extreme("NanArgMin", np.nanargmin)
 

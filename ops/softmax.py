@@ -8,7 +8,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import all_batched, along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op, where
-from gradtape.ops.op import Array, Shape, same_shape
+from gradtape.ops.op import Array, Shape, accepts_all, same_shape
 from gradtape.ops.reductions import as_axes, extreme_kernel, reduced_shape, sum_kernel
 from gradtape.ops.shapes import broadcast_to
 from gradtape.ops.values import cast, operand, stop_gradient, weak_operand
@@ -128,7 +128,7 @@ def _log_softmax_gradient(grad: Array, log_weights: Array, axis: Shape) -> Array
     return result
 
 
-def _cross_entropy(logits: Array, labels: Array) -> Array:
+def _check_labels(logits: Array, labels: Array) -> None:
     classes = logits.shape[-1]
     if labels.size and not 0 <= labels.min() <= labels.max() < classes:
         bad = labels[(labels < 0) | (labels >= classes)].flat[0]
@@ -136,7 +136,11 @@ def _cross_entropy(logits: Array, labels: Array) -> Array:
             f"cross_entropy got the label {bad} for {classes} classes. Labels run from 0 to "
             f"{classes - 1}."
         )
-    axis = (logits.ndim - 1,)
+
+
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    _check_labels(logits, labels)
+    axis, classes = (logits.ndim - 1,), logits.shape[-1]
     shifted, _ = _shifted(logits, axis)
     chosen = shifted.reshape(-1, classes)[np.arange(labels.size), labels.reshape(-1)]
     return _log_total(shifted, axis, shifted)[..., 0] - chosen.reshape(labels.shape)
@@ -147,8 +151,12 @@ def _batch_cross_entropy(call: Any, inputs: Any, is_batched: Any) -> Array:
 
 
 _logsumexp_op = primitive("LogSumExp", _logsumexp, kind="reduction", arity=1)
-softmax_op = primitive("Softmax", _softmax, arity=1, batch=along_axis, shape=same_shape)
-_log_softmax_op = primitive("LogSoftmax", _log_softmax, arity=1, batch=along_axis, shape=same_shape)
+softmax_op = primitive(
+    "Softmax", _softmax, check=accepts_all, arity=1, batch=along_axis, shape=same_shape
+)
+_log_softmax_op = primitive(
+    "LogSoftmax", _log_softmax, check=accepts_all, arity=1, batch=along_axis, shape=same_shape
+)
 through_softmax = primitive(
     "SoftmaxGradient", _softmax_gradient, batch=along_axis, shape=same_shape
 )
@@ -156,7 +164,11 @@ through_log_softmax = primitive(
     "LogSoftmaxGradient", _log_softmax_gradient, batch=along_axis, shape=same_shape
 )
 _cross_entropy_op = primitive(
-    "CrossEntropy", _cross_entropy, batch=_batch_cross_entropy, shape=lambda _, labels: labels
+    "CrossEntropy",
+    _cross_entropy,
+    check=_check_labels,
+    batch=_batch_cross_entropy,
+    shape=lambda _, labels: labels,
 )
 
 

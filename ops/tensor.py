@@ -26,13 +26,15 @@ class Tensor:
     It has ndarray's operators and usual methods, and `np.*` functions accept it.
     """
 
-    __slots__ = ("__weakref__", "_tapes", "_value", "id")
+    __slots__ = ("__weakref__", "_deferral", "_place", "_tapes", "_value", "id")
     __pandas_priority__ = 5000  # `series * tensor` comes to us, rather than cutting the gradient
 
     weak = False  # true of the Python numbers that a trace follows
     id: int
     _value: Any  # an ndarray or a NumPy scalar, which nobody ever writes to
     _tapes: tuple[Any, ...]  # the tapes to tell when this tensor dies
+    _deferral: Any  # these two are set only if it began as a `Deferred`
+    _place: Any
 
     def __init__(self, value: Any, dtype: Any = None) -> None:
         self._tapes = ()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import placement
+from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.dispatch import from_sequence, holds_tensor, primitive
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import current
@@ -45,7 +46,7 @@ def cast(x: Array, dtype: Any) -> Array:
 def operand(x: Any) -> Array:
     """An argument as something with a shape and a dtype: a tensor or an ndarray, with no copy."""
     if isinstance(x, Tensor):
-        return x if type(x) is Tensor else identity(x)  # a variable is read here, once
+        return x if type(x) in PLAIN_TENSORS else identity(x)  # a variable is read once
     if isinstance(x, list | tuple):
         return from_sequence(x, "A gradtape function")
     return as_numeric(x, "A gradtape function")
@@ -93,7 +94,7 @@ def constant(values: Any, dtype: Any = None) -> Tensor:
 
 def as_tensor(x: Any) -> Tensor:
     """A tensor as it is, a variable's value, or a copy of anything else."""
-    return x if type(x) is Tensor else array(x)
+    return x if type(x) in PLAIN_TENSORS else array(x)
 
 
 def zeros(shape: Shape, dtype: Any) -> np.ndarray[Any, Any]:
@@ -123,4 +124,4 @@ def matching(value: Any, like: Array, name: str, role: str) -> Tensor:
         )
     if tensor.dtype.kind == "c" and like.dtype.kind != "c":
         raise TypeError(f"{name} is complex where its {role} is real. Pass a real value.")
-    return tensor if tensor.dtype == like.dtype else cast(tensor, like.dtype)
+    return (tensor if tensor.dtype == like.dtype else cast(tensor, like.dtype))._read()

@@ -1,5 +1,6 @@
 """`GradientTape`: the tape as people use it, with nests, checks and a life cycle."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -8,15 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from gradtape.devices.placer import placer
 from gradtape.graph.hot import hot_tapes, may_be_hot
+from gradtape.leaves import seed_leaves, tensor_leaves, trainable_leaves
 from gradtape.ops import nest
+from gradtape.ops.deferred import Deferred
 from gradtape.ops.interrupts import unwinding
-from gradtape.ops.listeners import current, using
+from gradtape.ops.listeners import OPEN, current, using
 from gradtape.ops.placement import LEASES
 from gradtape.ops.shapes import moveaxis
-from gradtape.ops.tensor import Tensor, is_trainable, wrap
+from gradtape.ops.tensor import Tensor, wrap
 from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
-from gradtape.plan import seeds_for
 from gradtape.settings import settings
 from gradtape.tape import Tape
 from gradtape.transforms import repeated, tape_jacobian
@@ -43,39 +45,67 @@ class GradientTape:
         self.persistent, self.debug = persistent, debug
         if debug:
             from gradtape.explain import DebugTape
-        self._tape = (DebugTape if debug else Tape)(watch_accessed_variables)
+        self._recorder = (DebugTape if debug else Tape)(watch_accessed_variables)
         self._inside = self._was_entered = False
-        self._remains: Wiring | None = None  # set once the tape is used up
+        self._remains: Callable[[], Wiring] | None = None  # set once the tape is used up
         self._used_up_by = ""
+        self._site: Any = None  # names the code that enters the tape
+
+    @property
+    def _tape(self) -> Tape:
+        """The inner tape, with any ops recorded that a hot loop has put off."""
+        if deferral := self._recorder.deferral:
+            deferral.catch_up()
+        return self._recorder
 
     def __enter__(self) -> Self:
         if self._inside:
             raise ValueError("This GradientTape is recording already. Nest a second tape instead.")
         self._check_not_used_up("Entering")
-        self._tape.open()
+        tape, deferral = self._tape, current().deferral
+        if not OPEN and settings.hot_tapes and not self.persistent:
+            if not self._site:
+                caller = sys._getframe(1)
+                self._site = caller.f_code.co_filename, caller.f_code.co_firstlineno, caller.f_lasti
+            if site := hot_tapes.sites.get(self._site):
+                from gradtape.graph.deferral import begin
+
+                deferral = begin(site, tape)
+        tape.open()
         self._inside = self._was_entered = True
+        if deferral and not self.debug:
+            deferral.join(tape)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._inside = False
-        self._tape.close()
+        self._inside, tape = False, self._recorder
+        tape.close()
+        if deferral := tape.deferral:
+            deferral.note_listeners()
 
     def __del__(self) -> None:
         # Recorded tensors refer to the inner tape, and may outlive this one.
-        if "_tape" in vars(self):
-            if self._inside or self._tape.active:
-                self._tape.close()
-            self._tape.clear()
+        if tape := vars(self).get("_recorder"):
+            if self._inside or tape.active:
+                tape.close()
+            if deferral := tape.deferral:
+                deferral.abandon(tape)
+            else:
+                tape.clear()
 
     def watch(self, tensors: Any) -> None:
         """Track a tensor, a variable or a nest of them from now on. Earlier ops do not count."""
         self._check_not_used_up("watch")
+        tape = self._recorder
         for tensor in trainable_leaves(tensors, "watch", "tensors"):
-            self._tape.watch(tensor)
+            if deferral := tape.deferral:
+                deferral.watch(tape, tensor)
+            else:
+                tape.watch(tensor)
 
     def watched_variables(self) -> tuple[Variable, ...]:
         """The variables that the tape has watched, in the order in which they were created."""
-        variables = (self._remains or self._tape).variables
+        variables = (self._remains() if self._remains else self._recorder).variables
         return tuple(sorted(variables, key=lambda variable: variable.serial))
 
     @contextmanager
@@ -100,9 +130,11 @@ class GradientTape:
 
     def release(self) -> None:
         """Free the saved values of a persistent tape now. It gives no gradients after this."""
+        tape = self._tape
         if not self._remains:
             self._use_up("")
-        self._tape.clear()
+        if self.debug:
+            tape.clear()
 
     def gradient(
         self,
@@ -117,8 +149,9 @@ class GradientTape:
         the target gets None, zeros or an error that says why, by `unconnected_gradients`.
         """
         targets, leaves = self._checked("gradient", target, sources, unconnected_gradients)
-        seeds = _seeds(target, targets, output_gradients)
-        gradients = self._spend(_gradients, targets, leaves, seeds, output_gradients is not None)
+        seeds = seed_leaves(target, targets, output_gradients)
+        given = output_gradients is not None
+        gradients = self._spend(_gradients, targets, leaves, seeds, given, self._site)
         for i, gradient in enumerate(gradients):
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)
@@ -179,7 +212,7 @@ class GradientTape:
                 f"why_none got a {type(source).__name__} as source. Ask about one source at a "
                 "time, a tensor or a variable."
             )
-        return (self._remains or Wiring(self._tape)).why_none(targets, source)
+        return (self._remains() if self._remains else Wiring(self._tape)).why_none(targets, source)
 
     # Ways to look at the tape. None uses it up, and `gradtape.explain` loads on first use.
 
@@ -237,7 +270,7 @@ class GradientTape:
         from gradtape.explain import Steps
 
         targets, leaves = self._checked(call, target, sources, "none", only_looks=True)
-        seeds = _seeds(target, targets, output_gradients)
+        seeds = seed_leaves(target, targets, output_gradients)
         listing = self._listing(call, targets + leaves)
         return Steps(listing, self._tape.plan(targets, leaves), seeds, sources)
 
@@ -248,7 +281,7 @@ class GradientTape:
                 self._tape.compute_gradient(targets, sources)
 
     def _is_emptied(self) -> bool:
-        return self._remains is not None and not self._tape.producers
+        return self._remains is not None and not (self.debug and self._tape.producers)
 
     def _checked(
         self,
@@ -272,8 +305,11 @@ class GradientTape:
             )
         targets = trainable_leaves(target, call, "target")
         leaves = trainable_leaves(sources, call, "sources")
+        tape = self._recorder if call == "gradient" else self._tape
         for i, source in enumerate(leaves):
-            if not isinstance(source, Variable) and not self._tape.tracks(source):
+            if isinstance(source, Variable) or (type(source) is Deferred and tape.deferral):
+                continue
+            if not tape.tracks(source):
                 where = nest.paths(sources, "sources")[i]
                 raise ValueError(f"{call} cannot use {where}. {self.why_none(target, source)}")
         return targets, leaves
@@ -283,19 +319,26 @@ class GradientTape:
         """Run a backward pass. A tape that is not persistent stops before it, and ends after."""
         if LEASES:  # the first two arguments are the targets and the sources
             backward = partial(placer.sweep, backward, nest.flatten(arguments[:2]))
+        tape = self._recorder if backward is _gradients else self._tape
         if self.persistent:
-            return backward(self._tape, *arguments)
-        self._tape.active = False
+            return backward(tape, *arguments)
+        tape.active = False
         try:
-            return backward(self._tape, *arguments)
+            return backward(tape, *arguments)
         finally:
             self._use_up(" inside its block, which ended the recording" if self._inside else "")
 
     def _use_up(self, cause: str) -> None:
-        self._remains, self._used_up_by = Wiring(self._tape), cause
-        self._tape.active = False
+        tape = self._recorder
+        tape.active, self._used_up_by = False, cause
+        if deferral := tape.deferral:
+            self._remains = partial(deferral.wiring_of, tape)
+            deferral.retire(tape)
+            return
+        wiring = Wiring(tape)
+        self._remains = lambda: wiring
         if not self.debug:  # a debug tape can still be looked at
-            self._tape.clear()
+            tape.clear()
 
     def _check_not_used_up(self, call: str) -> None:
         if not self._remains:
@@ -316,41 +359,20 @@ class GradientTape:
 
 
 def _gradients(
-    tape: Tape, targets: list[Tensor], sources: list[Tensor], seeds: list[Tensor], given: bool
+    tape: Tape,
+    targets: list[Tensor],
+    sources: list[Tensor],
+    seeds: list[Tensor],
+    given: bool,
+    site: Any,
 ) -> list[Tensor | None]:
-    if settings.hot_tapes and may_be_hot(tape):
-        return hot_tapes.gradients(tape, targets, sources, seeds, given)
-    if not given and (found := repeated.per_example_gradients(tape, targets, sources, seeds)):
-        return found
-    return tape.backward(tape.plan(targets, sources), seeds)
+    def compute() -> list[Tensor | None]:
+        if settings.hot_tapes and may_be_hot(tape):
+            return hot_tapes.gradients(tape, targets, sources, seeds, given, site=site)
+        if not given and (found := repeated.per_example_gradients(tape, targets, sources, seeds)):
+            return found
+        return tape.backward(tape.plan(targets, sources), seeds)
 
-
-def _seeds(target: Any, targets: list[Tensor], output_gradients: Any) -> list[Tensor]:
-    if output_gradients is None:
-        return seeds_for(targets, None)
-    return seeds_for(targets, nest.flatten_like(target, output_gradients, "output_gradients"))
-
-
-def tensor_leaves(values: Any, call: str, name: str) -> list[Tensor]:
-    """The leaves of a nest, which must all be tensors or variables."""
-    leaves = nest.flatten(values)
-    for i, leaf in enumerate(leaves):
-        if not isinstance(leaf, Tensor):
-            raise TypeError(
-                f"{call} got {'None' if leaf is None else 'a ' + type(leaf).__name__} at "
-                f"{nest.paths(values, name)[i]}, where it needs a tensor or variable. Wrap the "
-                "input in gt.constant or gt.Variable, and compute with that."
-            )
-    return leaves
-
-
-def trainable_leaves(values: Any, call: str, name: str) -> list[Tensor]:
-    """The leaves of a nest, which must all be tensors or variables that can have a gradient."""
-    leaves = tensor_leaves(values, call, name)
-    for i, leaf in enumerate(leaves):
-        if not is_trainable(leaf.dtype):
-            raise TypeError(
-                f"{call} got {leaf.dtype} values at {nest.paths(values, name)[i]}, which have no "
-                "gradient. Use floats, such as 3.0 for 3, or convert with .astype(float)."
-            )
-    return leaves
+    if deferral := tape.deferral:
+        return deferral.gradients(tape, targets, sources, seeds if given else [], compute)  # type: ignore[no-any-return]
+    return compute()

@@ -55,7 +55,7 @@ def values_to_keep(
             kept.append(value)
         elif position in read:
             is_ours = input_ids[position] != NO_ID or not isinstance(value, np.ndarray)
-            kept.append(value if is_ours else _private_copy(value, copies))
+            kept.append(value if is_ours else private_copy(value, copies))
         else:
             is_number = input_ids[position] == NO_ID and not isinstance(value, np.ndarray)
             kept.append(value if is_number else unsaved(value.shape, value.dtype))
@@ -64,7 +64,7 @@ def values_to_keep(
     return tuple(kept), tuple([unsaved(value.shape, value.dtype) for value in outputs])
 
 
-def _private_copy(array: Array, copies: Copies) -> Array:
+def private_copy(array: Array, copies: Copies) -> Array:
     """A copy of the caller's array, shared among records while the array stays the same."""
     if array.nbytes < SMALL:
         return array.copy()

@@ -78,6 +78,8 @@ class Tape(Listener):
                 del self.producers[tensor_id], self._uses[tensor_id]
 
     def _add_leaf(self, tensor_id: int) -> None:
+        if self.deferral:
+            self.deferral.before_leaf(self, tensor_id)
         self._uses[tensor_id] = 0
         self.producers[tensor_id] = LEAF
 

@@ -1,5 +1,6 @@
 """Explaining why a source got no gradient."""
 
+from collections.abc import Sequence
 from operator import attrgetter
 
 from gradtape.ops.op import OPS
@@ -24,6 +25,19 @@ class Wiring:
         self.input_ids = list(map(attrgetter("input_ids"), producers.values()))
         self.cuts, self.variables, self.registry = tape.cuts, tape.variables, tape.registry
         self.watches_variables = tape.watch_accessed_variables
+
+    def add_records_of(self, other: "Wiring", new_ids: dict[int, int]) -> None:
+        """Take over the records of a tape that ran the same ops on tensors with other ids."""
+
+        def renamed(ids: Sequence[int]) -> list[int]:
+            return list(map(new_ids.get, ids, ids))
+
+        self.ids += renamed(other.ids)
+        self.names += other.names
+        self.input_ids += map(renamed, other.input_ids)
+        self.cuts = (
+            dict(zip(renamed(list(other.cuts)), other.cuts.values(), strict=True)) | self.cuts
+        )
 
     def why_none(self, targets: list[Tensor], source: Tensor) -> str | None:
         """Where the path from a source to the targets broke, or None if it is whole."""

@@ -1,6 +1,7 @@
 """Comparing compiled code with eager mode, while making sure that the compiled code really ran."""
 
 import contextlib
+import math
 from unittest import mock
 
 import numpy as np
@@ -50,8 +51,11 @@ def assert_replays(f, *args, traced_on=None, ulps=0):
 
 
 @contextlib.contextmanager
-def hot_runs(repeats=2):
-    """Tapes get hot sooner. Gives a list, which says of each compiled run whether it held."""
+def hot_runs(repeats=2, deferring=False):
+    """Tapes get hot sooner. Gives a list, which says of each compiled run whether it held.
+
+    Either the backward pass alone is compiled, or the forward ops are deferred from the third tape.
+    """
     runs, run = [], Program.run
 
     def noted(*args):
@@ -60,7 +64,8 @@ def hot_runs(repeats=2):
         return results
 
     hot.hot_tapes.clear()
-    with mock.patch.object(Program, "run", noted), mock.patch.object(hot, "REPEATS", repeats):
+    counts = {"REPEATS": repeats, "SIGHTINGS_TO_DEFER": 1 if deferring else math.inf}
+    with mock.patch.object(Program, "run", noted), mock.patch.multiple(hot, **counts):
         yield runs
     hot.hot_tapes.clear()
 
@@ -73,7 +78,7 @@ def with_gradients(f):
         with gt.GradientTape() as tape:
             tape.watch(sources)
             results = nest.flatten(f(*args))
-        targets = [y for y in results if tape._tape.tracks(y)]
+        targets = [y for y in results if isinstance(y, gt.Tensor) and y.dtype.kind in "fc"]
         seeds = [(np.arange(y.size) % 5 - 1).reshape(y.shape).astype(y.dtype) for y in targets]
         return results, tape.gradient(targets, sources, seeds) if targets and sources else []
 

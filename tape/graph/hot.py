@@ -22,11 +22,14 @@ from gradtape.tape import Tape
 
 if TYPE_CHECKING:
     from gradtape.graph.hot_ops import HotOps
+    from gradtape.graph.program import Program
+    from gradtape.graph.script import Site
 
 REPEATS = 8  # sightings of a structure before it is compiled
-_HEAVIEST = 2**28  # bytes; beyond these BLAS has the work, and a program would only add memory
+SIGHTINGS_TO_DEFER = 2  # and before its `with` statement starts to learn its forward pass
+HEAVIEST = 2**28  # bytes; beyond these BLAS has the work, and a program would only add memory
 _LONGEST = 100_000  # records
-_OUTLINES, _FORMS, _PROGRAMS = 64, 16, 12  # how many of each are remembered
+_OUTLINES, _FORMS, _PROGRAMS, _SITES = 64, 16, 12, 16  # how many of each are remembered
 _PATIENCE = 32  # new structures in a row, after which only one tape in _GLANCE is examined
 _GLANCE = 7
 
@@ -46,6 +49,7 @@ class HotTapes:
         """Forget them all."""
         self._outlines: OrderedDict[Any, Outline] = OrderedDict()
         self._compiled: list[Structure] = []
+        self.sites: OrderedDict[Any, Site] = OrderedDict()  # by where the `with` statement is
         self._novelties = 0
         if self._ops:
             self._ops.clear()
@@ -64,32 +68,63 @@ class HotTapes:
         seeds: list[Tensor],
         given: bool,
         work: Work | None = None,
+        site: Any = None,
     ) -> Gradients:
         """What the tape's own sweep would give. `given` says that the seeds are not just ones.
 
         `work` replaces that sweep, to make Jacobians say. Equal works must do the same.
+        `site` names the code that entered the tape.
         """
         producers = tape.producers.copy()  # a tensor may die meanwhile, and take records with it
         structure, outline, values = self._recognise(
             tape, producers, targets, sources, seeds, (given, work)
         )
-        if self._ops:
-            self._ops.note_step(was_hot=bool(structure and structure.compiled))
-        if structure and (compiled := structure.compiled):
-            program, pick = compiled
-            if (results := program.run(pick(values))) is not None:
-                structure.failures = 0
+        if self._ops and not (structure and structure.compiled):
+            self._ops.note_step(was_hot=False)
+        if structure and outline:
+            structure.sightings += 1
+            if site and structure.sightings >= SIGHTINGS_TO_DEFER and site not in self.sites:
+                self._add_site(site, values)
+            if (results := self.replay(structure, values)) is not None:
                 found = map(wrap, results)
                 return [next(found) if connected else None for connected in structure.connected]
-            structure.failures += 1
-            if structure.failures == REPEATS:  # a NaN has come to stay, or has gone for good
-                structure.back_off()
-        elif structure and outline:
-            structure.countdown -= 1
-            if structure.countdown == 0 and _saved_bytes(values) <= _HEAVIEST:
+            if structure.is_due() and _saved_bytes(values) <= HEAVIEST:
                 job = BackwardPass(tape, producers, values, targets, sources, seeds, given, work)
                 return self._compile(job, structure, outline)
         return (work or tape.backward)(tape.plan(targets, sources), seeds)
+
+    def replay(self, structure: Structure, values: list[Any]) -> list[Any] | None:
+        """The results of a structure's program, if it has one and that holds for these values."""
+        if not (compiled := structure.compiled):
+            return None
+        program, pick = compiled
+        if self._ops:
+            self._ops.note_step(was_hot=True)
+        results = program.run(pick(values))
+        structure.failures = structure.failures + 1 if results is None else 0
+        if structure.failures == REPEATS:  # a NaN has come to stay, or has gone for good
+            structure.back_off()
+        return results
+
+    def keep(self, structure: Structure, program: "Program", pick: Callable[[Any], Any]) -> None:
+        """Give a structure its program. `pick` finds the program's inputs among its values."""
+        structure.compiled = program, pick
+        if program.is_native:
+            from gradtape.graph.hot_ops import hot_ops
+
+            self._ops = hot_ops
+            hot_ops.note_step(was_hot=True)
+        with self._lock:
+            self._compiled.append(structure)
+            if len(self._compiled) > _PROGRAMS:
+                self._compiled.pop(0).back_off()
+
+    def _add_site(self, site: Any, values: list[Any]) -> None:
+        from gradtape.graph.script import Site
+
+        if _saved_bytes(values) <= HEAVIEST:
+            with self._lock:
+                _recall(self.sites, site, _SITES, Site)
 
     def _recognise(
         self,
@@ -145,20 +180,10 @@ class HotTapes:
         from gradtape.graph.backward import trace_backward
 
         gradients, compiled = trace_backward(job, outline.lifted)
-        if compiled is None:
-            return gradients
-        program, positions = compiled
-        structure.connected = [gradient is not None for gradient in gradients]
-        structure.compiled = program, picker(positions)
-        if program.is_native:
-            from gradtape.graph.hot_ops import hot_ops
-
-            self._ops = hot_ops
-            hot_ops.note_step(was_hot=True)
-        with self._lock:
-            self._compiled.append(structure)
-            if len(self._compiled) > _PROGRAMS:
-                self._compiled.pop(0).back_off()
+        if compiled:
+            program, positions = compiled
+            structure.connected = [gradient is not None for gradient in gradients]
+            self.keep(structure, program, picker(positions))
         return gradients
 
 
@@ -183,17 +208,14 @@ def _same(attrs: Any, others: Any) -> bool:
 
 
 def may_be_hot(tape: Tape) -> bool:
-    """Whether this is an ordinary backward pass, which nobody records, watches or alters."""
-    return (
-        type(tape) is Tape
-        and 0 < len(tape.producers) <= _LONGEST
-        and not (
-            current().active()
-            or OBSERVERS.get()
-            or tape._strays
-            or tape._half_seen
-            or tape.registry.overridden()
-        )
+    """Whether this is an ordinary backward pass, which nobody records."""
+    return 0 < len(tape.producers) <= _LONGEST and not current().active() and is_ordinary(tape)
+
+
+def is_ordinary(tape: Tape) -> bool:
+    """Whether nobody watches or alters the tape's sweeps, and it has missed nothing."""
+    return type(tape) is Tape and not (
+        OBSERVERS.get() or tape._strays or tape._half_seen or tape.registry.overridden()
     )
 
 

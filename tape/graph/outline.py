@@ -39,9 +39,16 @@ class Structure:
     def __init__(self, attrs: Any, wait: int) -> None:
         self.attrs = attrs
         self.countdown = self.wait = wait  # sightings until it is compiled
-        self.failures = 0
+        self.sightings = self.failures = 0
         self.connected: list[bool] = []  # which sources get a gradient from the compiled pass
         self.compiled: tuple[Program, Callable[[Any], Any]] | None = None
+
+    def is_due(self) -> bool:
+        """Count a sighting that no program served. True if it is time to compile one."""
+        if self.compiled:
+            return False
+        self.countdown -= 1
+        return self.countdown == 0
 
     def back_off(self) -> None:
         """Drop the program, and wait longer than last time before compiling another."""

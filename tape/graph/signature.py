@@ -12,6 +12,7 @@ import numpy as np
 
 from gradtape.graph.inspection import is_layer_or_optimizer
 from gradtape.ops import nest
+from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.number import Number
 from gradtape.ops.tensor import BORROWED, Tensor, as_numeric, wrap
 from gradtape.ops.values import identity
@@ -197,7 +198,7 @@ class Signature:
         first: dict[int, int] = {}
         for position, x in enumerate(leaves):
             kind = type(x)
-            if kind is Tensor:
+            if kind in PLAIN_TENSORS:
                 value = x._value
                 # The same tensor twice is one source to a tape, so it needs a graph of its own.
                 key += value.shape, value.dtype, first.setdefault(x.id, position)

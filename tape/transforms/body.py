@@ -9,11 +9,12 @@ import numpy as np
 
 from gradtape.discarded import found_nan
 from gradtape.ops import buffers, nest
+from gradtape.ops.deferred import boundary_id
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import Array, Attrs, Op
-from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, next_id, wrap
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, wrap
 from gradtape.ops.values import array, stop_gradient
 from gradtape.ops.variable import Variable
 from gradtape.transforms.arguments import new_tensor
@@ -29,7 +30,7 @@ class Body(Observer):
     def __init__(self, name: str, stack: Stack) -> None:
         super().__init__()
         self.name, self.stack = name, stack
-        self.first_id = next_id()  # older tensors come from outside
+        self.first_id = boundary_id()  # older tensors come from outside
         self.allowed: set[int] = set()
         # Under tapes alone the fast paths serve. Being active keeps gt.function from skipping ops.
         self.passive = self.active = stack.quick > 0 and bool(stack.active())

@@ -11,16 +11,18 @@ import numpy as np
 
 from gradtape.curvature import nudge_for
 from gradtape.discarded import any_nan, found_nan
-from gradtape.gradient_tape import Unconnected, tensor_leaves, trainable_leaves
+from gradtape.gradient_tape import Unconnected
 from gradtape.gradients.registry import registry
+from gradtape.leaves import tensor_leaves, trainable_leaves
 from gradtape.ops import nest
+from gradtape.ops.deferred import boundary_id
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import STACK, Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, next_id, unwrap, wrap
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
 from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
 from gradtape.transforms.arguments import (
@@ -64,7 +66,7 @@ class ForwardAccumulator(Listener):
             )
         # With nobody outside, tangents are computed on plain arrays, straight from the fast paths.
         self.passive = not current().listeners
-        self._first_id = self._first_id or next_id()
+        self._first_id = self._first_id or boundary_id()
         self.open()
         self._on_arrays = contextvars.copy_context()  # far quicker to enter than two `with` blocks
         self._on_arrays.run(STACK.set, current().for_arrays())

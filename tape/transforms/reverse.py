@@ -61,7 +61,10 @@ def _differentiate(
     f: Callable[..., Any], args: Any, kwargs: Any, argnums: Argnums, has_aux: bool
 ) -> tuple[Tensor, Any, Any]:
     args, primals = choose(args, argnums, "grad")
-    with GradientTape(watch_accessed_variables=False) as tape:
+    tape = GradientTape(watch_accessed_variables=False)
+    # This line enters every function's tape, so hot tapes need another way to tell them apart.
+    tape._site = getattr(f, "__module__", None), getattr(f, "__qualname__", type(f))
+    with tape:
         tape.watch(primals)
         value, aux = split_aux(f(*args, **kwargs), has_aux, "grad")
         value = _real_scalar(value)

@@ -10,13 +10,14 @@ import numpy as np
 
 from gradtape.ops import buffers, nest
 from gradtape.ops.batching import along_axis, whole_batch
+from gradtape.ops.deferred import boundary_id
 from gradtape.ops.dispatch import apply, hand_to
 from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.shapes import broadcast, moveaxis, stack
-from gradtape.ops.tensor import Tensor, next_id, wrap
+from gradtape.ops.tensor import Tensor, wrap
 from gradtape.ops.values import as_tensor, zeros
 from gradtape.ops.variable import Variable
 from gradtape.transforms.arguments import is_number_list, like_arguments
@@ -60,7 +61,7 @@ class Batcher(Listener):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.hides_from = next_id()
+        self.hides_from = boundary_id()
 
     def example(self, whole: Array) -> Tensor:
         """The tensor that stands for each entry along the first axis."""

@@ -20,6 +20,10 @@ def test_hard_case(case, back_end):
         for _ in range(3):
             case.check(case.gradient(case.point))
     assert runs == [True]
+    with hot_runs(3, deferring=True) as runs:
+        for _ in range(4):
+            case.check(case.gradient(case.point))
+    assert runs == [True]
 
 
 @quick(25)
@@ -29,10 +33,12 @@ def test_program_replays_on_other_values(program, back_end):
     nearby = [np.asarray(x * 1.0001) for x in program.args]
     want = eagerly(f, list(map(gt.constant, program.args)))
     assert_close(replayed(f, list(program.args), traced_on=[nearby]), want)
-    with hot_runs() as runs:
-        f(nearby), f(nearby)
-        assert_close(f(list(program.args)), want)
-    assert runs == [True]
+    for deferring in (False, True):
+        with hot_runs(2 + deferring, deferring) as runs:
+            for _ in range(2 + deferring):
+                f(nearby)
+            assert_close(f(list(program.args)), want)
+        assert runs == [True]
 
 
 def check_rough_program(program):
@@ -50,6 +56,11 @@ def check_rough_program(program):
             got = step(*map(gt.constant, arrays), number)
             assert_matches(got, eagerly(step, *arrays, number), ulps=256, floor=1)
     assert runs[:1] == [True] or all(gradient is None for gradient in got[1])
+
+    with hot_runs(3, deferring=True), np.errstate(all="ignore"):
+        for *arrays, number in [calls[0], calls[0], calls[1], calls[1], calls[2]]:
+            got = step(*map(gt.constant, arrays), number)
+            assert_matches(got, eagerly(step, *arrays, number), ulps=256, floor=1)
 
 
 @pytest.mark.parametrize("seed", range(20))

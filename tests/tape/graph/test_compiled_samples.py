@@ -1,12 +1,11 @@
 """Every op sample, through both back ends and through a hot tape."""
 
 import pytest
+from replays import hot_runs
 from samples import SAMPLES
 from support import assert_close, of_floats, random_like
 
 import gradtape as gt
-from gradtape.graph import hot
-from gradtape.graph.program import Program
 from gradtape.ops import nest
 
 
@@ -45,12 +44,12 @@ def test_compiled_step_equals_eager(sample, back_end):
     assert compiled.replays == 1, compiled.explain()
 
 
-def test_hot_tape_equals_cold(sample, back_end, monkeypatch):
+@pytest.mark.parametrize("deferring", [False, True], ids=["backward", "deferring"])
+def test_hot_tape_equals_cold(sample, back_end, deferring):
     step, inputs = step_of(sample)
-    monkeypatch.setattr(hot, "REPEATS", 2)
-    want, runs, run = step(*inputs(2)), [], Program.run
-    monkeypatch.setattr(Program, "run", lambda *args: runs.append(run(*args)) or runs[-1])
-    step(*inputs(1))
-    assert_same(step(*inputs(2)), want)
-    assert len(runs) == 1
-    assert runs[0] is not None
+    with hot_runs(2 + deferring, deferring) as runs:
+        want = step(*inputs(2))
+        for _ in range(1 + deferring):
+            step(*inputs(1))
+        assert_same(step(*inputs(2)), want)
+    assert runs == [True]

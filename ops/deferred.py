@@ -1,0 +1,94 @@
+"""`Deferred`: the result of an op that a hot loop has put off, to run with the backward pass."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gradtape.ops.listeners import current
+from gradtape.ops.op import Shape
+from gradtape.ops.tensor import Tensor, next_id
+
+
+class Place:
+    """One result in a sequence of ops that recurs. Its shape and dtype are the same every time."""
+
+    __slots__ = ("dtype", "ndim", "shape", "size")
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
+
+
+class Deferred(Tensor):
+    """A tensor that knows only its shape and dtype so far.
+
+    Asking for its value or its id computes it, and turns it into a plain `Tensor`. So code that
+    has never heard of this class is still right.
+    """
+
+    __slots__ = ()
+    # No tape waits for its death. This does nothing, in less time than a method would.
+    __del__ = tuple  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> Shape:
+        return self._place.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._place.dtype  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        return self._place.ndim  # type: ignore[no-any-return]
+
+    @property
+    def size(self) -> int:
+        return self._place.size  # type: ignore[no-any-return]
+
+    @property
+    def _value(self) -> Any:
+        return _computed(self)._value
+
+    @property
+    def id(self) -> int:  # type: ignore[override]
+        return _computed(self).id
+
+    def _read(self) -> Tensor:
+        return _computed(self)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return repr(_computed(self))
+
+    # The slots that the properties hide.
+    _final_value: Any = Tensor._value  # type: ignore[misc]
+    _final_id: Any = Tensor.id  # type: ignore[misc]
+
+    def become(self, value: Any, tensor_id: int, twin: Tensor | None = None) -> None:
+        """Turn into a plain tensor. If tapes have recorded a `twin`, it lives as long as this."""
+        self._final_value, self._final_id, self._tapes = value, tensor_id, ()
+        self._place = value if twin is None else twin  # another thread may be reading the shape
+        self.__class__ = Tensor  # type: ignore[assignment]
+        self._deferral = None
+
+
+def _computed(tensor: Tensor) -> Tensor:
+    if deferral := tensor._deferral:
+        deferral.catch_up()
+    return tensor
+
+
+def boundary_id() -> int:
+    """A number between the ids of the tensors so far, deferred ones too, and those to come."""
+    for listener in current().own:
+        if deferral := listener.deferral:
+            deferral.catch_up()
+    return next_id()
+
+
+# The types of a tensor that is no variable and no Python number.
+PLAIN_TENSORS = (Tensor, Deferred)

@@ -1,0 +1,80 @@
+"""`Ending`: the last step of a script, where all its calls become one program."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradtape.graph import hot
+from gradtape.graph.operands import Operands
+from gradtape.graph.outline import Structure
+from gradtape.graph.program import Program
+from gradtape.graph.script import Step, new_inputs
+from gradtape.graph.trace import Trace
+from gradtape.ops.deferred import Deferred
+from gradtape.ops.number import Number
+from gradtape.ops.tensor import Tensor, next_id
+from gradtape.tape import Tape
+from gradtape.why_none import Wiring
+
+
+class Ending(Step):
+    """No tape is left to ask for a gradient. The operands are the results that somebody holds."""
+
+    __slots__ = ("_ids", "_wirings", "structure")
+
+    def __init__(self, call: list[Any]) -> None:
+        super().__init__(call)
+        # Some sightings went into noticing the loop, and one into learning its script.
+        self.structure = Structure(None, max(1, hot.REPEATS - hot.SIGHTINGS_TO_DEFER - 1))
+
+    def replay(self, operands: Operands, waiting: list[Deferred]) -> Callable[..., Wiring] | None:
+        """Give the results their values, if there is a program and it holds for these inputs.
+
+        The tapes then have no records. What is returned tells how one of them would be wired.
+        """
+        values = hot.hot_tapes.replay(self.structure, operands.inputs)
+        if values is None:
+            return None
+        ids = list(operands.known)
+        for x, value in zip(waiting, values, strict=True):
+            ids.append(next_id())
+            x.become(value, ids[-1])
+        return functools.partial(_wiring, self._wirings, self._ids, ids)
+
+    def compile(
+        self,
+        steps: Sequence[Step],
+        operands: Operands,
+        waiting: list[Deferred],
+        tapes: list[Tape],
+        perform: Callable[..., None],
+    ) -> None:
+        """Have `perform(inputs, listener)` make the calls under a trace, and keep the program."""
+        trace, inputs, positions, ids = Trace(), list(operands.inputs), [], list(operands.known)
+        for position, description in enumerate(new_inputs(steps)):
+            if description in (int, float):
+                inputs[position] = Number(inputs[position])
+            if type(x := inputs[position]) in (Tensor, Number):
+                trace.add_input(x.id, x._value)
+                positions.append(position)
+        perform(inputs, trace)
+        if trace.doubt or trace.reads or trace.writes:
+            return
+        self._ids, self._wirings = ids + [x.id for x in waiting], list(map(Wiring, tapes))
+        trace.graph.outputs = list(map(trace.value_of, waiting))
+        program = Program(trace.graph, [inputs[position]._value for position in positions])
+        del program.graph  # nobody will ask for its source, and a long tape's graph is large
+        used = [positions[i] for i in program.used]
+        hot.hot_tapes.keep(self.structure, program, functools.partial(_values, used))
+
+
+def _values(positions: list[int], inputs: list[Any]) -> list[Any]:
+    return [x._value if type(x) is Tensor else x for x in map(inputs.__getitem__, positions)]
+
+
+def _wiring(
+    traced: list[Wiring], traced_ids: list[int], ids: list[int], number: int, tape: Tape
+) -> Wiring:
+    wiring = Wiring(tape)
+    wiring.add_records_of(traced[number], dict(zip(traced_ids, ids, strict=True)))
+    return wiring
