@@ -13,19 +13,20 @@ RNG = np.random.default_rng(0)
 X, LABELS = RNG.normal(size=(24, 3)), RNG.integers(4, size=24)
 
 
-def trainer():
+def trainer(looks=False):
     w, optimizer = gt.Variable(np.cos(np.arange(12.0)).reshape(3, 4)), gt.optim.Adam(0.05)
 
     def step(labels=LABELS):
         with gt.GradientTape() as tape:
             loss = gt.nn.cross_entropy(gt.nn.sigmoid(X @ w), labels)
+        assert not looks or loss > 0
         optimizer.apply_gradients([(tape.gradient(loss, w), w)])
 
     return w, optimizer, step
 
 
-def trajectory():
-    w, optimizer, step = trainer()
+def trajectory(looks):
+    w, optimizer, step = trainer(looks)
     seen = []
     for number in range(20):
         optimizer.learning_rate = 0.05 / (1 + number)
@@ -35,14 +36,16 @@ def trajectory():
     return seen
 
 
-def test_a_hot_loop_follows_a_cold_one(monkeypatch):
+# A loop that looks at its loss early has code for the backward pass, the sigmoid and the loss.
+@pytest.mark.parametrize(("looks", "programs"), [(False, 1), (True, 3)])
+def test_a_hot_loop_follows_a_cold_one(looks, programs, monkeypatch):
     runners, call = set(), Runner.__call__
     monkeypatch.setattr(Runner, "__call__", lambda self, x: runners.add(self) or call(self, x))
-    hot = trajectory()
-    assert len(runners) >= 3  # the backward pass, the sigmoid and the loss
+    hot = trajectory(looks)
+    assert len(runners) >= programs
     monkeypatch.setattr(gt.config, "hot_tapes", False)
     runners.clear()
-    assert_close(hot, trajectory(), rtol=1e-12)
+    assert_close(hot, trajectory(looks), rtol=1e-12)
     assert not runners
 
 
