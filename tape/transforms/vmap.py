@@ -90,7 +90,7 @@ class Batcher(Listener):
     ) -> tuple[Tensor, ...]:
         wholes, is_batched = list(inputs), [False] * len(inputs)
         for i, x in enumerate(inputs):
-            if type(x) is Tensor and type(value := x._value) is Batched and value.batcher is self:
+            if type(x) is Tensor and getattr(value := x._value, "batcher", None) is self:
                 wholes[i], is_batched[i] = value.whole, True
         if True not in is_batched and (inputs or not op.stateful):
             return hand_to(outer, op, inputs, attrs)
