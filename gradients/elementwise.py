@@ -53,7 +53,7 @@ def _tan_formula(grad: Array, x: Array, out: Array) -> Array:
 
 derivative("Tan", _tan_formula)
 
-for _step_function in ("Floor", "Ceil", "Rint", "Trunc", "Round", "ZerosLike"):
+for _step_function in ("Floor", "Ceil", "Rint", "Trunc", "Round", "ZerosLike", "OnesLike"):
     derivative(_step_function, flat, discards=True)
 derivative("FloorDivide", flat, flat, discards=True)
 

@@ -31,6 +31,6 @@ def extreme_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     chosen = x == with_axes(op, extreme)
     if op.op_name in ("Max", "Min"):  # a NaN is what these two pass on
         chosen = chosen | np.isnan(x)
-    counter = np.result_type(grad.dtype, np.float32)  # float16 stops counting at 2048
-    ties = summed(chosen.astype(counter), axis=op.attrs["axis"], keepdims=True)
+    counter = np.promote_types(grad.dtype, np.float32)  # float16 stops counting at 2048
+    ties = summed(chosen, axis=op.attrs["axis"], keepdims=True).astype(counter)
     return (select(chosen, with_axes(op, grad) / np.maximum(ties, 1), 0),)

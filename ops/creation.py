@@ -7,19 +7,23 @@ import numpy as np
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import sum
-from gradtape.ops.shapes import as_shape, broadcast_to, concatenate
+from gradtape.ops.shapes import as_shape, broadcast_kernel, broadcast_to, concatenate
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
 from gradtape.ops.values import array, cast, operand, zeros
 
-# A step function with a single step: its result stays connected, with gradient zero.
+# Step functions with a single step: their results stay connected, with gradient zero.
 _zeros_like = primitive(
     "ZerosLike",
     lambda x: np.zeros(x.shape, x.dtype),
     kind="elementwise",
     arity=1,
     large_kernel=lambda x: zeros(x.shape, x.dtype),
+)
+_ones_like = primitive(
+    "OnesLike", lambda x: broadcast_kernel(x.dtype.type(1), x.shape), kind="elementwise", arity=1
 )
 
 
@@ -28,10 +32,10 @@ def zeros_like(
     a: Array, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> Array:
     """Zeros of the same shape and dtype."""
-    result = _zeros_like(operand(a))
+    result = _zeros_like(op_input(a))
     if shape is not None:
         result = broadcast_to(sum(result, dtype=result.dtype), shape)
-    return result if dtype is None else cast(result, dtype)
+    return in_dtype(result, dtype)
 
 
 @implements(np.full_like)
@@ -53,7 +57,8 @@ def ones_like(
     a: Array, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
 ) -> Array:
     """Ones of the same shape and dtype."""
-    return full_like(a, 1, dtype, shape=shape)
+    like = op_input(a) if shape is None else zeros_like(a, shape=shape)
+    return in_dtype(_ones_like(like), dtype)
 
 
 @implements(np.full)

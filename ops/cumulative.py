@@ -11,10 +11,11 @@ from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import flat_or_axis
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import as_axes, masked, total_dtype
 from gradtape.ops.shapes import concatenate
-from gradtape.ops.values import cast, operand
+from gradtape.ops.values import cast
 
 _WIDE = 512  # elements in a slice, from which a loop over slices beats NumPy's accumulate
 
@@ -52,16 +53,12 @@ _product = primitive(
 )
 
 
-def _in_dtype(result: Array, dtype: Any) -> Array:
-    return result if dtype is None or result.dtype == dtype else cast(result, dtype)
-
-
 @implements(np.cumsum)
 def cumsum(a: Array, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The running sum along an axis, or of the flattened array."""
     refuse(out=out)
     a, axis = flat_or_axis(a, axis)
-    return _in_dtype(running_sum(_in_dtype(a, dtype), axis=axis, reverse=False), dtype)
+    return in_dtype(running_sum(in_dtype(a, dtype), axis=axis, reverse=False), dtype)
 
 
 @implements(np.cumprod)
@@ -69,7 +66,7 @@ def cumprod(a: Array, axis: int | None = None, dtype: Any = None, out: None = No
     """The running product along an axis, or of the flattened array."""
     refuse(out=out)
     a, axis = flat_or_axis(a, axis)
-    return _in_dtype(_running_product(_in_dtype(a, dtype), axis=axis), dtype)
+    return in_dtype(_running_product(in_dtype(a, dtype), axis=axis), dtype)
 
 
 def _cumulative(run: Any, x: Array, axis: int | None, dtype: Any, initial: int | None) -> Array:
@@ -110,9 +107,9 @@ def prod(
 ) -> Array:
     """The product over the given axes. Its derivatives are exact at zeros too."""
     refuse(out=out)
-    a = _in_dtype(operand(a), dtype)
+    a = in_dtype(op_input(a), dtype)
     result = _product(masked(a, where, 1), axis=as_axes(axis, a.ndim), keepdims=bool(keepdims))
-    return _in_dtype(result if initial is None else result * cast(initial, result.dtype), dtype)
+    return in_dtype(result if initial is None else result * cast(initial, result.dtype), dtype)
 
 
 def scan(combine: Callable[..., Any], *parts: Array) -> list[Array]:

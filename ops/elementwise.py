@@ -1,5 +1,6 @@
 """Ops that work element by element."""
 
+import math
 import operator
 from typing import Any
 
@@ -91,8 +92,8 @@ def positive(x: Array, /) -> Array:
 
 def _sech_squared(x: Array) -> Array:
     if x.dtype.kind == "c":  # 1 / inf is NaN among complex numbers
-        edge = np.log(np.finfo(x.dtype).max) - 1
-        x = x.real.clip(-edge, edge) + 1j * x.imag
+        edge = math.log(2) * np.finfo(x.dtype).maxexp - 1
+        x = np.minimum(np.maximum(x.real, -edge), edge) + 1j * x.imag
     with np.errstate(all="ignore"):
         rising = np.exp(x)  # in float32, several times faster than cosh
         sech = 2 / (rising + 1 / rising)
@@ -141,7 +142,11 @@ def fix(x: Array, out: None = None) -> Array:
     return trunc(x)
 
 
-def _large_where(condition: Array, x: Array, y: Array) -> Array:
+_RARE = 1 / 100
+
+
+def large_where(condition: Array, x: Array, y: Array) -> Array:
+    """`np.where` into a reused buffer, and as fast for a random mask as for a regular one."""
     dtype = np.result_type(x, y)
     if dtype.char not in "efd" or np.asarray(condition).dtype != bool:
         return np.where(condition, x, y)
@@ -149,9 +154,15 @@ def _large_where(condition: Array, x: Array, y: Array) -> Array:
     x, y = np.asarray(x, dtype), np.asarray(y, dtype)
     if np.ndim(condition) == 0:
         return np.broadcast_to(x if condition else y, shape)
+    result, share = buffers.empty(shape, dtype), np.count_nonzero(condition) / (condition.size or 1)
+    if min(share, 1 - share) < _RARE:  # start from the usual case, and mend the exceptions
+        usual, rare, places = (y, x, condition) if share < _RARE else (x, y, ~condition)
+        result[...] = usual
+        np.copyto(result, rare, where=places)
+        return result
     # Multiplying bit patterns by 0 or 1 has no branch to mispredict, and unlike a float product
     # it also clears NaN.
-    result, x, y = buffers.empty(shape, dtype).view(bits), x.view(bits), y.view(bits)
+    result, x, y = result.view(bits), x.view(bits), y.view(bits)
     if y.ndim == 0 and y == 0:  # what every selecting rule asks for
         return np.multiply(x, condition, out=result).view(dtype)
     np.bitwise_xor(x, y, out=result)
@@ -160,7 +171,7 @@ def _large_where(condition: Array, x: Array, y: Array) -> Array:
     return result.view(dtype)
 
 
-select = primitive("Where", np.where, kind="elementwise", large_kernel=_large_where)
+select = primitive("Where", np.where, kind="elementwise", large_kernel=large_where)
 
 
 @implements(np.where)

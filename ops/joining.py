@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from gradtape.ops.indexing import along, flat_or_axis
 from gradtape.ops.op import Array
+from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements
 from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis
 from gradtape.ops.values import cast, operand
@@ -15,13 +16,17 @@ from gradtape.ops.values import cast, operand
 
 def at_least(a: Array, rank: int) -> Array:
     """An array with axes of length 1 added in front, until it has this rank."""
-    a = operand(a)
+    return operand(_with_rank(a, rank))
+
+
+def _with_rank(a: Array, rank: int) -> Array:
+    a = op_input(a)
     return a if a.ndim >= rank else a.reshape((1,) * (rank - a.ndim) + a.shape)
 
 
 def _with_depth(a: Array) -> Array:
-    a = at_least(a, 2)
-    return a.reshape((*a.shape, 1)) if a.ndim == 2 else a
+    a = op_input(a)
+    return a if a.ndim > 2 else a.reshape((1,) * (2 - a.ndim) + a.shape + (1,))
 
 
 def _one_or_all(results: list[Array]) -> Any:
@@ -43,19 +48,19 @@ def atleast_2d(*arys: Array) -> Any:
 @implements(np.atleast_3d)
 def atleast_3d(*arys: Array) -> Any:
     """Each argument with three axes or more. A matrix gains its axis at the end."""
-    return _one_or_all([_with_depth(a) for a in arys])
+    return _one_or_all([operand(_with_depth(a)) for a in arys])
 
 
 @implements(np.vstack)
 def vstack(tup: Any, *, dtype: Any = None) -> Array:
     """Join along the first axis, taking vectors as rows."""
-    return concatenate([at_least(a, 2) for a in tup], 0, dtype=dtype)
+    return concatenate([_with_rank(a, 2) for a in tup], 0, dtype=dtype)
 
 
 @implements(np.hstack)
 def hstack(tup: Any, *, dtype: Any = None) -> Array:
     """Join along the second axis, or vectors end to end."""
-    parts = [at_least(a, 1) for a in tup]
+    parts = [_with_rank(a, 1) for a in tup]
     return concatenate(parts, 1 if parts and parts[0].ndim > 1 else 0, dtype=dtype)
 
 
@@ -68,7 +73,7 @@ def dstack(tup: Any) -> Array:
 @implements(np.column_stack)
 def column_stack(tup: Any) -> Array:
     """Join along the second axis, taking vectors as columns."""
-    return concatenate([a if a.ndim > 1 else a.reshape(a.size, 1) for a in map(operand, tup)], 1)
+    return concatenate([a if a.ndim > 1 else a.reshape(a.size, 1) for a in map(op_input, tup)], 1)
 
 
 @implements(np.append)

@@ -40,7 +40,8 @@ def all(
 @implements(np.count_nonzero)
 def count_nonzero(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     """How many values are not zero, over the given axes."""
-    return sum(operand(a) != 0, axis, np.intp, keepdims=keepdims)
+    a = operand(a)
+    return sum(a if a.dtype == bool else a != 0, axis, keepdims=keepdims)
 
 
 _isclose = primitive("IsClose", np.isclose, kind="elementwise", differentiable=False)

@@ -11,6 +11,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import along, flat_or_axis
 from gradtape.ops.joining import at_least
 from gradtape.ops.op import Array
+from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.shapes import as_shape, broadcast_to, moveaxis, ravel, swapaxes
@@ -26,7 +27,7 @@ def copy(a: Array, order: str = "K", subok: bool = False) -> Array:
 @implements(np.flip)
 def flip(m: Array, axis: Any = None) -> Array:
     """Reverse the order along some axes; by default, along all."""
-    m = operand(m)
+    m = op_input(m)
     axes = as_axes(axis, m.ndim)
     return m[tuple([slice(None, None, -1 if i in axes else None) for i in range(m.ndim)])]
 
@@ -46,7 +47,7 @@ def fliplr(m: Array) -> Array:
 @implements(np.rot90)
 def rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
     """Make `k` quarter turns, from the first of two axes towards the second."""
-    m = operand(m)
+    m = op_input(m)
     first, second = normalize_axis_tuple(axes, m.ndim)
     flipped = flip(m, [(), (second,), (first, second), (first,)][int(k % 4)])
     return swapaxes(flipped, first, second) if k % 2 else flipped
@@ -55,7 +56,7 @@ def rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
 @implements(np.rollaxis)
 def rollaxis(a: Array, axis: int, start: int = 0) -> Array:
     """Move an axis so that it lies before the one now at `start`."""
-    a = operand(a)
+    a = op_input(a)
     axis = normalize_axis_index(axis, a.ndim)
     start = start if start == a.ndim else normalize_axis_index(start, a.ndim)
     return moveaxis(a, axis, start - (axis < start))
@@ -69,7 +70,7 @@ rolled = primitive(
 @implements(np.roll)
 def roll(a: Array, shift: Any, axis: Any = None) -> Array:
     """Shift the elements. Those that leave at one end come in at the other."""
-    a = operand(a)
+    a = op_input(a)
     if axis is None:
         return roll(ravel(a), shift, 0).reshape(a.shape)
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
@@ -116,7 +117,7 @@ def resize(a: Array, new_shape: Any) -> Array:
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Array, subok: bool = False) -> tuple[Array, ...]:
     """The arguments, stretched to their common shape."""
-    arrays = list(map(operand, args))
+    arrays = list(map(op_input, args))
     shape = np.broadcast_shapes(*[a.shape for a in arrays])
     return tuple([broadcast_to(a, shape) for a in arrays])
 

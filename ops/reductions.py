@@ -10,9 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import divide, maximum, minimum, where
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.shapes import broadcast_to, reshaped
-from gradtape.ops.values import cast, operand
+from gradtape.ops.values import cast
 
 _RUN = 256  # terms that may be added one after another before rounding starts to show
 _add_up: Any = np.add.reduce  # np.sum is this, behind a wrapper that costs more than a small sum
@@ -39,6 +40,8 @@ def reduced_shape(shape: Shape, axis: Shape, keepdims: bool = True) -> Shape:
 
 def as_rows(x: Array, axis: Shape) -> Array:
     """The array with the axes to reduce moved to the end, and made into one."""
+    if axis == (x.ndim - 1,):
+        return x
     kept = [i for i in range(x.ndim) if i not in axis]
     length = math.prod([x.shape[i] for i in axis])
     return x.transpose([*kept, *axis]).reshape(*[x.shape[i] for i in kept], length)
@@ -59,10 +62,12 @@ def sum_kernel(x: Array, axis: Shape, keepdims: bool) -> Array:
     """`np.sum`, without the drift of a long running total in a narrow dtype."""
     if x.dtype.char == "e":
         return _add_up(x, axis, np.float64, None, keepdims).astype(x.dtype)
-    if x.size <= _RUN or not axis or x.dtype.char not in "fdF":
+    if x.size <= _RUN or not axis or x.dtype.char not in "?fdF":
         return _add_up(x, axis, None, None, keepdims)
 
     count = math.prod([x.shape[i] for i in axis])
+    if x.dtype.char == "?":  # the narrower the counters, the more of them are added at once
+        return _add_up(x, axis, np.min_scalar_type(count), None, keepdims).astype(np.intp)
     # A complex product with one would turn infinity into NaN.
     if x.dtype.kind == "f" and x.flags.c_contiguous and axis[-1] - axis[0] == len(axis) - 1:
         # Seen as (before, count, after), the sum is a product with ones, which BLAS does best.
@@ -117,11 +122,11 @@ def sum(
 ) -> Array:
     """The sum over the given axes."""
     refuse(out=out)
-    a = operand(a) if dtype is None else cast(a, dtype)
+    a = in_dtype(op_input(a), dtype)
     total = summed(masked(a, where, 0), axis=as_axes(axis, a.ndim), keepdims=bool(keepdims))
     if initial is not None:
         total = total + cast(initial, total.dtype)
-    return total if dtype is None or total.dtype == dtype else cast(total, dtype)
+    return in_dtype(total, dtype)
 
 
 @implements(np.mean)
@@ -136,7 +141,7 @@ def mean(
 ) -> Array:
     """The mean over the given axes."""
     refuse(out=out)
-    a = operand(a)
+    a = op_input(a)
     if dtype is None and a.dtype.char not in "fdgFDG":
         # A float16 or integer total could overflow.
         wide = mean(a, axis, np.float64, None, keepdims, where=where)
@@ -146,15 +151,14 @@ def mean(
     count: Array = math.prod([a.shape[i] for i in axes])
     if where is not True:
         count = sum(broadcast_to(where, a.shape), axes, keepdims=keepdims)
-    result = divide(total, count)
-    return result if result.dtype == total.dtype else cast(result, total.dtype)
+    return in_dtype(divide(total, count), total.dtype)
 
 
 def extreme(
     reduce: Any, combine: Any, a: Array, axis: Any, keepdims: bool, initial: Array, mask: Array
 ) -> Array:
     """`max` or `min`, given the op that reduces and the op that picks between two."""
-    a = operand(a)
+    a = op_input(a)
     axes, keepdims = as_axes(axis, a.ndim), bool(keepdims)
     if initial is None:
         if mask is not True:

@@ -15,6 +15,7 @@ from gradtape.ops.index import ARRAY
 from gradtape.ops.index_kernels import positions
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements
 from gradtape.ops.sampled import linspace
 from gradtape.ops.shapes import ravel
@@ -33,7 +34,7 @@ def _labelled(call: str, data: Array, ids: Array, count: int | None) -> tuple[Ar
         )
     if ids.ndim != 1:
         data, ids = data.reshape(ids.size, *data.shape[ids.ndim :]), ravel(ids)
-    ids = ids if ids.dtype == np.intp else cast(ids, np.intp)
+    ids = in_dtype(ids, np.intp)
     count = int(np.max(ids, initial=-1)) + 1 if count is None else operator.index(count)
     message = f"{call} got the label {{}}, which is negative or not below {count}. Leave it out."
     return data, in_range(ids, low=0, high=count - 1, complaint=message), count
@@ -51,7 +52,7 @@ def segment_sum(data: Array, segment_ids: Array, num_segments: int | None = None
     """
     data, ids, count = _labelled("segment_sum", data, segment_ids, num_segments)
     if data.dtype.kind in "biu":  # as in np.sum, small integers widen
-        data = cast(data, np.zeros(0, data.dtype).sum().dtype)
+        data = in_dtype(data, np.zeros(0, data.dtype).sum().dtype)
     return totals(data, ids, count)
 
 
@@ -59,9 +60,9 @@ def segment_mean(data: Array, segment_ids: Array, num_segments: int | None = Non
     """Like `segment_sum`, but the mean of each segment. An empty segment gives zero."""
     data, ids, count = _labelled("segment_mean", data, segment_ids, num_segments)
     dtype = np.result_type(data.dtype, 1.0)
-    total = totals(cast(data, np.result_type(dtype, np.float32)), ids, count)
-    sizes = cast(np.maximum(totals(np.ones(len(ids)), ids, count), 1), total.dtype)
-    return cast(total / sizes.reshape(count, *[1] * (data.ndim - 1)), dtype)
+    total = totals(in_dtype(data, np.result_type(dtype, np.float32)), ids, count)
+    sizes = in_dtype(np.maximum(totals(np.ones(len(ids)), ids, count), 1), total.dtype)
+    return in_dtype(total / sizes.reshape(count, *[1] * (data.ndim - 1)), dtype)
 
 
 def _segment_max(data: Array, ids: Array, count: int) -> Array:
@@ -117,7 +118,7 @@ def bincount(x: Array, /, weights: Array = None, minlength: int = 0) -> Array:
 
 def _as_double(weights: Array) -> Array:
     weights = operand(weights)
-    return cast(weights, np.result_type(weights.dtype, float))
+    return in_dtype(weights, np.result_type(weights.dtype, float))
 
 
 @implements(np.histogram_bin_edges)

@@ -8,6 +8,7 @@ from gradtape.ops.checks import in_range
 from gradtape.ops.elementwise import where
 from gradtape.ops.indexing import Updates, along, flat_or_axis, take_index
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.rearranging import broadcast_arrays
 from gradtape.ops.reductions import as_axes
@@ -20,7 +21,7 @@ def _by_mode(indices: Array, length: int, mode: str) -> Array:
         raise ValueError(f"An index got mode={mode!r}. Use 'raise', 'wrap' or 'clip'.")
     indices = operand(indices)
     if indices.dtype.kind in "biu" or indices.size == 0:  # indexing explains any other dtype
-        indices = indices if indices.dtype == np.intp else cast(indices, np.intp)
+        indices = in_dtype(indices, np.intp)
     if mode == "raise":
         return indices
     return indices % (length or 1) if mode == "wrap" else np.clip(indices, 0, length - 1)

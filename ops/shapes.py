@@ -12,13 +12,16 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import Call, along_axis, with_rank
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported, implements, refuse
-from gradtape.ops.values import cast, operand
+from gradtape.ops.values import operand
+
+NO_BYTES = np.dtype([])  # an array of these has a shape, and takes no memory
 
 
 def as_shape(shape: Any) -> Shape:
     """An integer, or a sequence of them, as a tuple."""
-    if isinstance(shape, tuple | list) or np.ndim(shape):
+    if type(shape) is not int and (isinstance(shape, tuple | list) or np.ndim(shape)):
         return tuple(map(operator.index, shape))
     return (operator.index(shape),)
 
@@ -51,18 +54,15 @@ reshaped = primitive(
 @implements(np.reshape)
 def reshape(a: Array, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
     """The same elements in another shape, of which one length may be -1."""
-    a, shape = operand(a), as_shape(shape)
+    a, shape = op_input(a), as_shape(shape)
     if order == "F":
         return transpose(reshape(transpose(a), shape[::-1]))
     if order not in ("C", None):
         raise Unsupported(f"order={order!r}, which depends on the layout in memory")
     if math.prod(shape) != a.size or min(shape, default=0) < 0:
         # NumPy fills in a -1, or explains the mismatch, on an array of zero-byte elements.
-        shape = np.empty(a.shape, _NO_BYTES).reshape(shape).shape
+        shape = np.empty(a.shape, NO_BYTES).reshape(shape).shape
     return reshaped(a, shape=shape)
-
-
-_NO_BYTES = np.dtype([])
 
 
 @implements(np.ravel)
@@ -74,7 +74,7 @@ def ravel(a: Array, order: str = "C") -> Array:
 @implements(np.expand_dims)
 def expand_dims(a: Array, axis: Any) -> Array:
     """Insert axes of length 1."""
-    a, axis = operand(a), as_shape(axis)
+    a, axis = op_input(a), as_shape(axis)
     shape = list(a.shape)
     for position in sorted(normalize_axis_tuple(axis, a.ndim + len(axis))):
         shape.insert(position, 1)
@@ -84,8 +84,8 @@ def expand_dims(a: Array, axis: Any) -> Array:
 @implements(np.squeeze)
 def squeeze(a: Array, axis: Any = None) -> Array:
     """Remove axes of length 1."""
-    a = operand(a)
-    return reshaped(a, shape=np.empty(a.shape, _NO_BYTES).squeeze(axis).shape)
+    a = op_input(a)
+    return reshaped(a, shape=np.empty(a.shape, NO_BYTES).squeeze(axis).shape)
 
 
 def _batch_transpose(call: Call, inputs: Sequence[Array], _: Any, axes: Shape) -> Array:
@@ -105,7 +105,7 @@ transposed = primitive(
 @implements(np.transpose)
 def transpose(a: Array, axes: Any = None) -> Array:
     """Permute the axes; by default, reverse them."""
-    a = operand(a)
+    a = op_input(a)
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
     return transposed(a, axes=tuple(order))
 
@@ -113,7 +113,7 @@ def transpose(a: Array, axes: Any = None) -> Array:
 @implements(np.swapaxes)
 def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
     """Exchange two axes."""
-    a = operand(a)
+    a = op_input(a)
     order = list(range(a.ndim))
     first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     order[first], order[second] = second, first
@@ -123,13 +123,19 @@ def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
 @implements(np.moveaxis)
 def moveaxis(a: Array, source: Any, destination: Any) -> Array:
     """Move axes to new positions, keeping the others in order."""
-    a = operand(a)
+    a = op_input(a)
+    if type(source) is type(destination) is int:
+        order = list(range(a.ndim))
+        moved = order.pop(normalize_axis_index(source, a.ndim))
+        order.insert(normalize_axis_index(destination, a.ndim), moved)
+        return transposed(a, axes=tuple(order))
     # Let NumPy move the axes of an empty array whose lengths are their own positions.
-    order = np.moveaxis(np.empty(range(a.ndim), _NO_BYTES), source, destination).shape
-    return transposed(a, axes=order)
+    lengths = np.moveaxis(np.empty(range(a.ndim), NO_BYTES), source, destination).shape
+    return transposed(a, axes=lengths)
 
 
-def _broadcast(x: Array, shape: Shape) -> Array:
+def broadcast_kernel(x: Array, shape: Shape) -> Array:
+    """`np.broadcast_to`."""
     if x.ndim == 0:  # the gradient of every full sum; np.broadcast_to takes five times as long
         view = np.ndarray(shape, x.dtype, np.array(x), 0, (0,) * len(shape))
         view.setflags(write=False)
@@ -144,7 +150,7 @@ def _batch_broadcast(call: Call, inputs: Sequence[Array], _: Any, shape: Shape) 
 
 broadcast = primitive(
     "BroadcastTo",
-    _broadcast,
+    broadcast_kernel,
     kind="linear",
     arity=1,
     batch=_batch_broadcast,
@@ -172,6 +178,13 @@ def _large_concatenate(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis, out=buffers.empty(shape, dtype))
 
 
+def _stacked(*parts: Array, axis: int) -> Array:
+    if axis == 0:
+        return np.array(parts)
+    new_axis = (*[slice(None)] * axis, None)
+    return np.concatenate([part[new_axis] for part in parts], axis)
+
+
 _concatenate = primitive(
     "Concatenate",
     lambda *parts, axis: np.concatenate(parts, axis),
@@ -182,7 +195,7 @@ _concatenate = primitive(
 )
 _stack = primitive(
     "Stack",
-    lambda *parts, axis: np.stack(parts, axis) if axis else np.array(parts),
+    _stacked,
     kind="linear",
     batch=along_axis,
     shape=lambda *shapes, axis: (*shapes[0][:axis], len(shapes), *shapes[0][axis:]),
@@ -190,7 +203,7 @@ _stack = primitive(
 
 
 def _parts(arrays: Any, dtype: Any, call: str) -> list[Array]:
-    parts = [operand(x) if dtype is None else cast(x, dtype) for x in arrays]
+    parts = [in_dtype(op_input(x), dtype) for x in arrays]
     if not parts:
         raise ValueError(f"{call} got no arrays. It needs at least one.")
     return parts
@@ -236,4 +249,4 @@ def ndim(a: Array) -> int:
 @implements(np.size)
 def size(a: Array, axis: Any = None) -> int:
     """The number of elements, in all or along some axes."""
-    return np.size(np.empty(shape(a), _NO_BYTES), axis)
+    return np.size(np.empty(shape(a), NO_BYTES), axis)

@@ -13,6 +13,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where as choose
 from gradtape.ops.indexing import along
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported
 from gradtape.ops.reductions import as_axes, as_rows, reduced_shape
 from gradtape.ops.segments import segment_max, segment_sum
@@ -39,8 +40,7 @@ _ASSOCIATIVE = {
 def _converted(ufunc: np.ufunc, array: Array, dtype: Any) -> Array:
     """The operand in the dtype of the result, which NumPy shows on a single element."""
     array = operand(array)
-    dtype = ufunc.reduce(np.ones(1, array.dtype), dtype=dtype).dtype
-    return array if array.dtype == dtype else cast(array, dtype)
+    return in_dtype(array, ufunc.reduce(np.ones(1, array.dtype), dtype=dtype).dtype)
 
 
 def reduce(
@@ -58,7 +58,7 @@ def reduce(
     axes = as_axes(axis, x.ndim)
     if ufunc in _REDUCTIONS:
         total = _REDUCTIONS[ufunc](x, axes, keepdims=keepdims, initial=initial, where=where)
-        return total if total.dtype == x.dtype else cast(total, x.dtype)
+        return in_dtype(total, x.dtype)
     if where is not True and ufunc.identity is None:
         raise Unsupported("the argument where=")
     if len(axes) > 1 and ufunc not in _ASSOCIATIVE:
@@ -130,12 +130,12 @@ def reduceat(
         result = mirror(segment_max(mirror(rows), ids, len(starts)))
     else:
         result = (segment_sum if ufunc is np.add else segment_max)(rows, ids, len(starts))
-    return cast(result, x.dtype).swapaxes(0, axis)
+    return in_dtype(result, x.dtype).swapaxes(0, axis)
 
 
 def outer(ufunc: np.ufunc, a: Array, b: Array, /, dtype: Any = None) -> Array:
     """`ufunc.outer`: the ufunc of every pair of elements."""
-    a, b = (operand(x) if dtype is None else cast(x, dtype) for x in (a, b))
+    a, b = (in_dtype(operand(x), dtype) for x in (a, b))
     return ufunc(a.reshape(a.shape + (1,) * b.ndim), b)
 
 

@@ -12,6 +12,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import clip, floor_divide, power, remainder, select, trunc
 from gradtape.ops.matrices import holds_everywhere
 from gradtape.ops.op import Array, same_shape
+from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported, implements, ufunc_op
 from gradtape.ops.slopes import bessel_i, sinc_derivative
 from gradtape.ops.softmax import as_float
@@ -71,8 +72,8 @@ IMPLEMENTATIONS[clip_ufunc] = clip  # where `array.clip(low, high)` ends up
 @implements(np.float_power)
 def float_power(x1: Array, x2: Array, /) -> Array:
     """`x1 ** x2` in double precision at least."""
-    x1, x2 = operand(x1), operand(x2)
-    return power(cast(x1, np.result_type(x1.dtype, x2.dtype, np.float64)), x2)
+    x1, x2 = op_input(x1), op_input(x2)
+    return power(in_dtype(x1, np.result_type(x1.dtype, x2.dtype, np.float64)), x2)
 
 
 @implements(np.divmod)
@@ -135,9 +136,9 @@ def nan_to_num(
     if x.dtype.kind != "f":
         return x
     largest = np.finfo(x.dtype).max
-    above = cast(largest if posinf is None else posinf, x.dtype)
-    below = cast(-largest if neginf is None else neginf, x.dtype)
-    return select(np.isfinite(x), x, select(x > 0, above, select(x < 0, below, cast(nan, x.dtype))))
+    ends = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    above, below, neither = (in_dtype(operand(each), x.dtype) for each in (*ends, nan))
+    return select(np.isfinite(x), x, select(x > 0, above, select(x < 0, below, neither)))
 
 
 _unwrap = primitive("Unwrap", np.unwrap, arity=1, batch=along_axis, shape=same_shape)
