@@ -14,11 +14,11 @@ from gradtape.ops.values import zeros
 
 @builtin_rule("GetItem", saves="indices")
 def get_item_gradient(op: ForwardOperation, grad: Array) -> list[Array]:
-    arrays = op.inputs[1:]
-    if grad.shape == op.inputs[0].shape and all(type(each) is slice for each in op.attrs["index"]):
-        return [get_item(grad, op.attrs["index"])]  # a flip, which undoes itself
+    index, arrays = op.attrs["index"], op.inputs[1:]
+    if grad.shape == op.inputs[0].shape and all(type(each) is slice for each in index):
+        return [get_item(grad, index)]  # a flip, which undoes itself
     # Left sparse: the sweep gathers an input's pieces, and makes one dense array of them all.
-    return [Piece(grad, op.attrs["index"], arrays)] + [None] * len(arrays)
+    return [Piece(grad, index, arrays)] + [None] * len(arrays)
 
 
 @builtin_rule("Scatter", saves="indices", discards=False)

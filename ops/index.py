@@ -10,6 +10,7 @@ import numpy as np
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
+from gradtape.ops.shapes import NO_BYTES
 from gradtape.ops.values import operand, zeros
 
 
@@ -50,6 +51,10 @@ def nonzero(a: Array) -> tuple[Array, ...]:
 
 def parse(index: Any, shape: Shape) -> tuple[Template, list[Array]]:
     """Split an index into its template and its integer arrays."""
+    if type(index) is int or index is ...:
+        return (index,), []
+    if type(index) is np.ndarray and index.dtype == np.intp:
+        return (ARRAY,), [index]
     entries = list(map(_clean, index if isinstance(index, tuple) else (index,)))
     if _BASIC.issuperset(map(type, entries)):
         return tuple(entries), []
@@ -112,11 +117,15 @@ def fill(template: Template, arrays: Sequence[Array]) -> tuple[Any, ...]:
     """The index that a template and its arrays stand for."""
     if not arrays:
         return template
+    if len(arrays) == len(template):
+        return tuple(arrays)
     remaining = iter(arrays)
     return tuple([next(remaining) if entry is ARRAY else entry for entry in template])
 
 
 def selected_shape(shape: Shape, *array_shapes: Shape, index: Template) -> Shape:
     """The shape of `x[index]`, found by indexing an array of zero-byte elements."""
+    if index == (ARRAY,) and shape and shape[0]:  # NumPy would visit each index
+        return array_shapes[0] + shape[1:]
     arrays = [zeros(each, np.intp) for each in array_shapes]
-    return tuple(np.empty(shape, np.dtype([]))[fill(index, arrays)].shape)
+    return tuple(np.empty(shape, NO_BYTES)[fill(index, arrays)].shape)

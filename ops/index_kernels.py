@@ -28,11 +28,14 @@ def _first_indexed_axis(index: Template, count: int, ndim: int) -> int | None:
 def _from_the_front(array: Array, length: int) -> Array:
     """Checked indices along an axis, with the negative ones counted from the front."""
     array = np.asarray(array, np.intp)
+    if array.view(np.uintp).max(initial=0) < length:  # seen like this, a negative index is huge
+        return array
     low, high = array.min(initial=length), array.max(initial=-1)
     if low < -length or high >= length:
         stray = low if low < -length else high
         raise IndexError(f"The index {stray} is out of bounds for an axis of length {length}.")
-    return array + length * (array < 0) if low < 0 else array
+    shift = np.multiply(array < 0, length, out=buffers.empty(array.shape, np.intp))
+    return np.add(array, shift, out=shift)
 
 
 def positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
@@ -89,6 +92,28 @@ def write_alone(total: Array, index: Template, values: Array) -> None:
     total[index] = values
 
 
+def are_tiles(indices: Sequence[Template], shape: Shape) -> bool:
+    """Whether the indices, like those of a split, cut one axis into parts that cover it once."""
+    axis = len(indices[0]) - 1
+    for index in indices:
+        if not index or index[:-1] != (_WHOLE,) * axis or type(index[-1]) not in (int, slice):
+            return False
+    visits = np.zeros(shape[axis], np.intp)
+    for index in indices:
+        visits[index[-1]] += 1
+    return bool(visits.min() == visits.max() == 1)
+
+
+def write_tile(total: Array, index: Template, values: Array) -> None:
+    """`total[index] = values`. Short rows go as single items, since NumPy is slow to start one."""
+    tile = total[(*index, ...)]
+    is_like = tile.ndim > 1 and tile.shape == values.shape and tile.dtype == values.dtype
+    if is_like and tile.strides[-1] == values.strides[-1] == tile.itemsize and tile.size:
+        row = f"V{tile.shape[-1] * tile.itemsize}"
+        tile, values = tile.view(row), values.view(row)
+    tile[...] = values
+
+
 def add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array) -> None:
     """`np.add.at` into a C-ordered array: many times faster, and with no drift in float32."""
     if values.size < 32 or values.size <= min(_FEW, total.size // _FEW) or not total.size:
@@ -114,7 +139,8 @@ def _add_rows(total: Array, rows: Array, values: Array) -> None:
         total[found] += wide
     elif total.shape[1] >= _WIDE:
         for row, value in zip(rows.tolist(), values, strict=True):
-            total[row] += value
+            line = total[row]
+            line += value
     else:
         places = rows if total.shape[1] == 1 else positions(total.shape, (ARRAY,), [rows])
         # Only on vectors of one dtype does NumPy take its fast path.

@@ -11,12 +11,16 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched, batch_size, with_rank
 from gradtape.ops.dispatch import apply, primitive
 from gradtape.ops.index import ARRAY, Template, fill, parse, selected_shape
-from gradtape.ops.index_kernels import add_at, positions, read, write_alone
+from gradtape.ops.index_kernels import add_at, are_tiles, positions, read, write_alone, write_tile
+from gradtape.ops.listeners import current
 from gradtape.ops.op import OPS, Array, Shape
+from gradtape.ops.operands import op_input
 from gradtape.ops.reductions import total_dtype
-from gradtape.ops.shapes import broadcast_to
+from gradtape.ops.shapes import broadcast
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import cast, is_python_integers, operand
+
+_PLAIN = frozenset({np.ndarray, np.float32, np.float64})
 
 
 class Piece(NamedTuple):
@@ -58,17 +62,28 @@ def _set_item(x: Array, values: Array, *arrays: Array, index: Template) -> Array
     return result
 
 
-def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array:
-    pieces = list(split_pieces(inputs, indices))
+def _add_up(pieces: Sequence[Piece], shape: Shape) -> Array:
     dtype = np.result_type(*{piece.values.dtype for piece in pieces})
     result = buffers.empty(shape, total_dtype(dtype, len(pieces)))
+    if result.nbytes >= buffers.LARGE and are_tiles([each.template for each in pieces], shape):
+        for values, index, _ in pieces:
+            write_tile(result, index, values)
+        return result.astype(dtype, copy=False)
     if pieces[0].arrays:
         result.fill(0)
     else:
-        first = pieces.pop(0)
+        first, *pieces = pieces
         write_alone(result, first.template, first.values)
     add_into(result, pieces)
     return result.astype(dtype, copy=False)
+
+
+def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array:
+    if len(inputs) == 1:
+        result = buffers.empty(shape, inputs[0].dtype)
+        write_alone(result, indices[0], inputs[0])
+        return result
+    return _add_up(list(split_pieces(inputs, indices)), shape)
 
 
 def flat_positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
@@ -177,13 +192,20 @@ _set = primitive(
     shape=lambda x, *_, index: x,
 )
 _scattered = primitive(
-    "Scatter", _scatter, kind="linear", batch=_batch_scatter, shape=lambda *_, indices, shape: shape
+    "Scatter",
+    _scatter,
+    kind="linear",
+    arity=1,
+    batch=_batch_scatter,
+    shape=lambda *_, indices, shape: shape,
 )
 
 
 def get_item(x: Array, index: Template, arrays: Sequence[Array] = ()) -> Array:
     """`x[index]`, for an index that is already parsed."""
-    return apply(OPS["GetItem"], (x, *arrays), {"index": index}) if arrays else _get(x, index=index)
+    if arrays:
+        return apply(OPS["GetItem"], (x, *arrays), {"index": index})
+    return x[index] if type(x) is np.ndarray and current().plain else _get(x, index=index)
 
 
 def set_item(x: Array, index: Template, arrays: Sequence[Array], values: Array) -> Array:
@@ -194,7 +216,12 @@ def set_item(x: Array, index: Template, arrays: Sequence[Array], values: Array) 
 def scatter(pieces: Sequence[Piece], shape: Shape) -> Array:
     """The sum of the pieces as one dense array: the transpose of indexing."""
     inputs = [x for piece in pieces for x in (piece.values, *piece.arrays)]
-    return _scattered(*inputs, indices=tuple([piece.template for piece in pieces]), shape=shape)
+    if len(inputs) == 1:
+        return _scattered(inputs[0], indices=(pieces[0].template,), shape=shape)
+    if current().plain and _PLAIN.issuperset(map(type, inputs)):  # as at the end of a loop of reads
+        return _add_up(pieces, shape)
+    indices = tuple([piece.template for piece in pieces])
+    return apply(OPS["Scatter"], inputs, {"indices": indices, "shape": shape})
 
 
 def take_index(x: Array, index: Any) -> Array:
@@ -223,6 +250,8 @@ _GENERALITY = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 class Updates:
     """`t.at[index]`: makes changed copies of a tensor."""
 
+    __slots__ = ("_arrays", "_index", "_x")
+
     def __init__(self, x: Array, index: Any = ...) -> None:
         self._x = operand(x)
         self._index, self._arrays = parse(index, x.shape)
@@ -240,16 +269,23 @@ class Updates:
         return self._x + scatter([piece], self._x.shape)
 
     def _fitted(self, given: Array, call: str) -> Array:
-        values, dtype = operand(given), self._x.dtype
+        values = op_input(given)
+        if values.dtype != self._x.dtype:
+            values = self._converted(values, given, call)
+        shape = selected_shape(self._x.shape, *[x.shape for x in self._arrays], index=self._index)
+        if values.shape == shape:
+            return values
+        while values.ndim > len(shape) and values.shape[0] == 1:
+            values = values[0]
+        return broadcast(values, shape=shape)
+
+    def _converted(self, values: Array, given: Array, call: str) -> Array:
+        dtype = self._x.dtype
         if _GENERALITY[values.dtype.kind] > _GENERALITY[dtype.kind]:
             raise TypeError(
                 f"t.at[i].{call} got {values.dtype} values for a {dtype} tensor, which cannot hold "
                 f"them. Convert the tensor first, with t.astype(np.{values.dtype})."
             )
         if is_python_integers(given, values):
-            values = np.array(given, dtype)  # which refuses those that do not fit
-        values = values if values.dtype == dtype else cast(values, dtype)
-        shape = selected_shape(self._x.shape, *map(np.shape, self._arrays), index=self._index)
-        while values.ndim > len(shape) and values.shape[0] == 1:
-            values = values[0]
-        return values if values.shape == shape else broadcast_to(values, shape)
+            return np.array(given, dtype)  # which refuses those that do not fit
+        return cast(values, dtype)
