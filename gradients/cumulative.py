@@ -35,9 +35,7 @@ def prod_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
 
 @builtin_rule("CumProd", saves="inputs")
 def cumprod_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    (x,), axis = op.inputs, op.attrs["axis"]
-    slopes = running_product_slopes(conj(x).swapaxes(axis, -1), grad.swapaxes(axis, -1))
-    return (slopes.swapaxes(axis, -1),)
+    return (running_product_slopes(conj(op.inputs[0]), grad, axis=op.attrs["axis"]),)
 
 
 def _tangent(x: Array, direction: Array) -> Array:
@@ -59,10 +57,12 @@ def prod_slopes_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
 
 @builtin_rule("CumProdSlopes", saves="inputs", discards=False)
 def cumprod_slopes_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
-    x, weights = map(conj, op.inputs)
+    axis = op.attrs["axis"]
+    x, weights, grad = (each.swapaxes(axis, -1) for each in (*map(conj, op.inputs), grad))
     by_x = None
     if op.needs[0]:
         harmless = is_harmless(x, weights)
         factors = select(harmless, x, 1)
         by_x = select(harmless, _curvature(factors, weights_after(factors, weights), grad), 0)
-    return by_x, _tangent(x, grad) if op.needs[1] else None
+        by_x = by_x.swapaxes(axis, -1)
+    return by_x, _tangent(x, grad).swapaxes(axis, -1) if op.needs[1] else None
