@@ -1,4 +1,4 @@
-"""Rules for centring, and for the checks of values."""
+"""Rules for centring, for interpolating between ranks, and for the checks of values."""
 
 from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import derivative
@@ -8,6 +8,12 @@ from gradtape.ops.statistics import centered
 
 derivative("Check", lambda grad: grad, None)
 derivative("InRange", lambda grad: grad)
+derivative(
+    "Interpolate",
+    lambda grad, z: grad * (1 - z),
+    lambda grad, z: grad * z,
+    lambda grad, x, y: grad * (y - x),
+)
 
 
 @builtin_rule("Center", saves="none", discards=False)

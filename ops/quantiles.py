@@ -1,5 +1,6 @@
 """Medians and quantiles: pick the elements of certain ranks, and interpolate between them."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,24 @@ import numpy as np
 from gradtape.ops.batching import all_examples
 from gradtape.ops.checks import in_range
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.elementwise import where
+from gradtape.ops.elementwise import formula_op, where
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements, named, refuse
-from gradtape.ops.reductions import as_axes, as_rows, reduced_shape
+from gradtape.ops.reductions import as_axes, as_rows, reduced_shape, sum_kernel
 from gradtape.ops.selecting import take_along_axis
-from gradtape.ops.statistics import checked_weights, spread_weights
-from gradtape.ops.values import cast, operand
+from gradtape.ops.statistics import aligned_weights, checked_weights
+from gradtape.ops.values import operand
 
 
-def _find_ranks(rows: Array, ranks: Array) -> Array:
-    distinct = np.unique(ranks)
+def _find_ranks(rows: Array, ranks: Array, skip_nan: bool) -> Array:
+    """Where the elements of these whole ranks lie. A rank beyond either end stands for that end."""
+    last, missing = rows.shape[-1] - 1, sum_kernel(rows != rows, (rows.ndim - 1,), True)
+    ranks = np.maximum(np.minimum(ranks.astype(np.intp), last - missing), 0)
+    if not skip_nan:  # a NaN sorts last, and spoils its row
+        ranks = np.where(missing, last, ranks)
     # Partitioning beats sorting for a few ranks of long rows.
-    few = 0 < len(distinct) <= 4 and rows.shape[-1] > 256
+    few = last > 256 and 0 < len(distinct := np.unique(ranks)) <= 4
     return np.take_along_axis(rows.argpartition(distinct) if few else rows.argsort(), ranks, -1)
 
 
@@ -28,19 +34,18 @@ _positions_of_ranks = primitive(
     _find_ranks,
     differentiable=False,
     batch=all_examples,
-    shape=lambda rows, ranks: (*rows[:-1], ranks[-1]),
+    shape=lambda rows, ranks, skip_nan: (*rows[:-1], ranks[-1]),
 )
 
 
 def _ranked(rows: Array, count: Array, skip_nan: bool, *ranks: Array) -> list[Array]:
     """For each array of ranks, the elements that sorting the rows would put there."""
-    wanted = cast(np.clip(np.concatenate(ranks, -1), 0, np.maximum(count - 1, 0)), np.intp)
-    if not skip_nan:  # a NaN sorts last, and spoils its row
-        wanted = where(np.any(np.isnan(rows), -1, keepdims=True), count - 1, wanted)
-    values = take_along_axis(rows, _positions_of_ranks(rows, wanted), -1)
+    places = _positions_of_ranks(rows, np.concatenate(ranks, -1), skip_nan=skip_nan)
+    values = take_along_axis(rows, places, -1)
     if skip_nan and rows.dtype.kind in "fc":
         values = where(count > 0, values, np.nan)
-    return np.split(values, len(ranks), -1)
+    each = ranks[0].shape[-1]
+    return [values[..., i * each : (i + 1) * each] for i in range(len(ranks))]
 
 
 def _rows_and_counts(a: Array, axes: Any, skip_nan: bool) -> tuple[Array, Array]:
@@ -123,19 +128,33 @@ _ranks_by_weight = primitive(
 )
 
 
+def _between(low: Array, high: Array, part: Array) -> Array:
+    # Starting from the nearer end keeps the result exact there.
+    gap = high - low
+    return np.where(part < 0.5, low + gap * part, high - gap * (1 - part))
+
+
+_interpolate = formula_op("Interpolate", _between)
+
+
 def _quantiles(rows: Array, count: Array, q: Array, method: str, skip_nan: bool) -> Array:
-    rank = np.clip(
-        _RANKS[method](cast(count, np.result_type(q.dtype, np.float32)), q),
-        0,
-        np.maximum(count - 1, 0),
-    )
+    rank = _RANKS[method](count.astype(np.promote_types(q.dtype, np.float32)), q)
     if method in _WHOLE_RANKS:
         return _ranked(rows, count, skip_nan, rank)[0]
     below = np.floor(rank)
     low, high = _ranked(rows, count, skip_nan, below, below + 1)
-    low, high, part = cast(low, float), cast(high, float), rank - below
-    # Starting from the nearer end keeps the result exact there.
-    return where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
+    return _interpolate(in_dtype(low, float), in_dtype(high, float), rank % 1)
+
+
+@functools.lru_cache(64)
+def _result_dtype(numpy_function: Any, a: Any, q: Any, method: str, weighted: bool) -> Any:
+    """On one value, NumPy checks the method and the dtype of `a`, and shows the result's dtype.
+
+    `q` is a type of Python number, or the shape and dtype of an array.
+    """
+    fraction = q(0) if isinstance(q, type) else np.zeros(*q)
+    weights = [1] if weighted else None
+    return numpy_function(np.zeros(1, a), fraction, method=method, weights=weights).dtype
 
 
 def _quantile_function(numpy_function: Any, whole: int, skip_nan: bool, doc: str) -> Any:
@@ -151,14 +170,9 @@ def _quantile_function(numpy_function: Any, whole: int, skip_nan: bool, doc: str
         weights: Array = None,
     ) -> Array:
         refuse(out=out)
-        a, is_number, q = operand(a), type(q) in (int, float), operand(q)
-        # On one value, NumPy checks the method and the dtype, and shows the result's dtype.
-        dtype = numpy_function(
-            np.zeros(1, a.dtype),
-            q.item() if is_number else np.zeros((1,) * q.ndim, q.dtype),
-            method=method,
-            weights=None if weights is None else [1],
-        ).dtype
+        a, given, q = operand(a), type(q), operand(q)
+        form: Any = given if given in (int, float) else ((1,) * q.ndim, q.dtype)
+        dtype = _result_dtype(numpy_function, a.dtype, form, method, weights is not None)
         axes = as_axes(axis, a.ndim)
         rows, count = _rows_and_counts(a, axes, skip_nan)
         fractions = q.reshape(q.size) / whole
@@ -167,14 +181,15 @@ def _quantile_function(numpy_function: Any, whole: int, skip_nan: bool, doc: str
         if weights is None:
             result = _quantiles(rows, count, fractions, method, skip_nan)
         else:
-            weights = checked_weights(as_rows(spread_weights(weights, a, axis), axes))
+            weights = np.broadcast_to(aligned_weights(weights, a, axis), a.shape)
+            weights = checked_weights(as_rows(weights, axes))
             weights = where(np.isnan(rows), 0, weights) if skip_nan else weights
             fractions = np.broadcast_to(fractions, (*rows.shape[:-1], q.size))
             (result,) = _ranked(rows, count, skip_nan, _ranks_by_weight(rows, weights, fractions))
         result = np.moveaxis(result, -1, 0).reshape(
             q.shape + reduced_shape(a.shape, axes, keepdims)
         )
-        return cast(result, dtype) if a.size else result
+        return in_dtype(result, dtype) if a.size else result
 
     return implements(numpy_function)(named(quantile, numpy_function, doc))
 

@@ -11,8 +11,10 @@ from gradtape.ops.elementwise import where
 from gradtape.ops.indexing import along, take_index
 from gradtape.ops.joining import at_least
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements
 from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis, ravel
+from gradtape.ops.softmax import as_float
 from gradtape.ops.values import cast, common_dtype, operand, weak_operand
 
 
@@ -41,7 +43,7 @@ def linspace(
     if endpoint and num > 1:
         values = concatenate([values[:-1], stop[None]])
     dtype = floats if dtype is None else np.dtype(dtype)
-    values = moveaxis(cast(np.floor(values) if dtype.kind in "iu" else values, dtype), 0, axis)
+    values = moveaxis(in_dtype(np.floor(values) if dtype.kind in "iu" else values, dtype), 0, axis)
     return (values, cast(step, floats) if gaps > 0 else np.nan) if retstep else values
 
 
@@ -60,7 +62,7 @@ def logspace(
     if np.ndim(base):
         start = at_least(start, base.ndim)
     values = moveaxis(np.power(base, linspace(start, stop, num, endpoint)), 0, axis)
-    return values if dtype is None else cast(values, dtype)
+    return in_dtype(values, dtype)
 
 
 @implements(np.geomspace)
@@ -82,14 +84,16 @@ def geomspace(
     values = sign * logspace(np.log10(start / sign), np.log10(stop / sign), num, endpoint)
     ends = int(endpoint and num > 1)
     values = concatenate([start[None], values[1 : num - ends], stop[None][:ends]])[:num]
-    return moveaxis(values if dtype is None else cast(values, dtype), 0, axis)
+    return moveaxis(in_dtype(values, dtype), 0, axis)
 
 
 def _joined_ends(before: Array, a: Array, after: Array, axis: int) -> Array:
+    if before is None and after is None:
+        return a
     one_slice = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
     parts = [operand(part) for part in (before, a, after) if part is not None]
     parts = [part if part.ndim else broadcast_to(part, one_slice) for part in parts]
-    return concatenate(parts, axis) if len(parts) > 1 else a
+    return concatenate(parts, axis)
 
 
 @implements(np.diff)
@@ -118,36 +122,44 @@ def ediff1d(ary: Array, to_end: Array = None, to_begin: Array = None) -> Array:
     return _joined_ends(ends[0], steps, ends[1], 0)
 
 
-def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
-    """Estimates of the derivative along the last axis, from parabolas through three points."""
-    if f.shape[-1] <= edge_order:
-        raise ValueError(
-            f"gradient got an axis of length {f.shape[-1]}. It needs {edge_order + 1}."
-        )
+def _slopes(f: Array, axis: int, spacing: Array, edge_order: int) -> Array:
+    """Estimates of the derivative along an axis, from parabolas through three points."""
+    length = f.shape[axis]
+    if length <= edge_order:
+        raise ValueError(f"gradient got an axis of length {length}. It needs {edge_order + 1}.")
+
+    def cut(x: Array, start: int | None, stop: int | None) -> Array:
+        return along(x, axis, slice(start, stop))
+
     if np.ndim(spacing) == 0:
-        inner = (f[..., 2:] - f[..., :-2]) / (2 * spacing)
-        first, last = diff(f[..., :2]) / spacing, diff(f[..., -2:]) / spacing
-    elif spacing.shape == f.shape[-1:]:
-        gaps = diff(cast(spacing, np.result_type(spacing.dtype, 1.0)))
-        chords = diff(f) / gaps
-        share = gaps[:-1] / (gaps[:-1] + gaps[1:])
-        inner = chords[..., :-1] * (1 - share) + chords[..., 1:] * share
-        first, last = chords[..., :1], chords[..., -1:]
+        inner = (cut(f, 2, None) - cut(f, None, -2)) / (2 * spacing)
+        first = (cut(f, 1, 2) - cut(f, 0, 1)) / spacing
+        last = (cut(f, -1, None) - cut(f, -2, -1)) / spacing
+    elif spacing.shape == (length,):
+        gaps = _on_axis(diff(in_dtype(spacing, np.result_type(spacing.dtype, 1.0))), axis, f.ndim)
+        chords, before = diff(f, axis=axis) / gaps, cut(gaps, None, -1)
+        share = before / (before + cut(gaps, 1, None))
+        inner = cut(chords, None, -1) * (1 - share) + cut(chords, 1, None) * share
+        first, last = cut(chords, 0, 1), cut(chords, -1, None)
     else:
         raise ValueError(
-            f"gradient got spacings of shape {spacing.shape} for an axis of length {f.shape[-1]}. "
+            f"gradient got spacings of shape {spacing.shape} for an axis of length {length}. "
             "Give one number, or a coordinate for each sample."
         )
     if edge_order == 2:  # a parabola's chord has the mean of the slopes at its ends
-        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
-    return concatenate([first, inner, last], -1, dtype=f.dtype)
+        first, last = 2 * first - cut(inner, 0, 1), 2 * last - cut(inner, -1, None)
+    return concatenate([first, inner, last], axis, dtype=f.dtype)
+
+
+def _on_axis(vector: Array, axis: int, ndim: int) -> Array:
+    """A vector, shaped to broadcast along one of several axes."""
+    return vector.reshape([vector.size if i == axis else 1 for i in range(ndim)])
 
 
 @implements(np.gradient)
 def gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -> Any:
     """Finite-difference slopes of samples along each axis. For autodiff, see `gt.grad`."""
-    f = operand(f)
-    f = f if f.dtype.kind in "fc" else cast(f, float)
+    f = as_float(f)
     axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
     spacings = list(map(weak_operand, varargs)) or [1.0]
     if len(spacings) == 1 and np.ndim(spacings[0]) == 0:
@@ -158,24 +170,27 @@ def gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -
         )
     if edge_order not in (1, 2):
         raise ValueError(f"gradient got edge_order={edge_order}. Use 1 or 2.")
-    slopes = [
-        _slopes(f.swapaxes(each, -1), spacing, edge_order).swapaxes(each, -1)
-        for each, spacing in zip(axes, spacings, strict=True)
-    ]
+    slopes = [_slopes(f, *each, edge_order) for each in zip(axes, spacings, strict=True)]
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
 @implements(np.trapezoid)
 def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Array:
     """The integral along an axis, by the trapezoidal rule."""
-    y = moveaxis(y, axis, -1)
-    widths = weak_operand(dx) if x is None else diff(x, axis=axis if np.ndim(x) > 1 else -1)
-    if np.ndim(widths) > (x is not None):
-        widths = moveaxis(at_least(widths, y.ndim), axis, -1)
-    heights = y[..., 1:] + y[..., :-1]
+    y = operand(y)
+    position = normalize_axis_index(axis, y.ndim)
+    if x is None:
+        widths = weak_operand(dx)
+    elif np.ndim(x) == 1:
+        widths = _on_axis(diff(x), position, y.ndim)
+    else:
+        widths = diff(x, axis=axis)
+    heights = along(y, position, np.s_[1:]) + along(y, position, np.s_[:-1])
     if np.ndim(widths) == 0 and y.dtype.char in "fdFD":
-        return np.sum(heights, -1) * (widths / 2)
-    return np.sum(widths * heights / 2, -1)
+        return np.sum(heights, axis) * (widths / 2)
+    if np.ndim(widths) and widths.dtype.char == "d":  # halving the smaller array saves a pass
+        return np.sum(heights * (widths / 2), axis)
+    return np.sum(widths * heights / 2, axis)
 
 
 @implements(np.interp)

@@ -15,10 +15,11 @@ from gradtape.ops.joining import at_least
 from gradtape.ops.networks import sum_of_squares
 from gradtape.ops.norms import vector_norm
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements, named, refuse
 from gradtape.ops.reductions import as_axes, masked, sum_kernel
 from gradtape.ops.shapes import broadcast_to, concatenate
-from gradtape.ops.values import cast, operand, stop_gradient
+from gradtape.ops.values import operand, stop_gradient
 
 
 def _center(x: Array, axis: Shape) -> Array:
@@ -26,7 +27,7 @@ def _center(x: Array, axis: Shape) -> Array:
     mean = sum_kernel(x, axis, True) / count
     result = np.subtract(x, mean, out=buffers.empty(x.shape, x.dtype))
     first = result[tuple([slice(1 if i in axis else None) for i in range(x.ndim)])]
-    if np.any(np.abs(first) < 1024 * np.finfo(x.dtype).eps * np.abs(mean)):
+    if (np.abs(first) < 1024 * np.finfo(x.dtype).eps * np.abs(mean)).any():
         # The rounding of the mean may be all that is left. Take it out, so a constant gives zeros.
         result -= sum_kernel(result, axis, True) / count
     return result
@@ -82,11 +83,11 @@ def _spread_function(numpy_function: Any, root: bool, doc: str) -> Any:
 
         dtype = np.result_type(a.dtype, 1.0) if dtype is None else np.dtype(dtype)
         working = np.result_type(a.dtype, dtype, 1.0, np.float32)  # float16 squares soon overflow
-        deviations = _deviations(cast(a, working), axes, where, mean)
+        deviations = _deviations(in_dtype(a, working), axes, where, mean)
         result = _mean_square(deviations, axes, bool(keepdims), np.maximum(count - ddof, 0), root)
         if skips_nan:
             result = select(count > ddof, result, np.nan)
-        return cast(result, np.empty(0, dtype).real.dtype)
+        return in_dtype(result, np.empty(0, dtype).real.dtype)
 
     return implements(numpy_function)(named(spread, numpy_function, doc))
 
@@ -105,8 +106,8 @@ def ptp(a: Array, axis: Any = None, out: None = None, keepdims: bool = False) ->
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
-def spread_weights(weights: Array, a: Array, axis: Any) -> Array:
-    """Weights for all of `a`, or for just these axes of it, stretched to the shape of `a`."""
+def aligned_weights(weights: Array, a: Array, axis: Any) -> Array:
+    """Weights for all of `a`, or for just these axes of it, shaped to broadcast against `a`."""
     weights = operand(weights)
     if weights.shape == a.shape:
         return weights
@@ -118,7 +119,7 @@ def spread_weights(weights: Array, a: Array, axis: Any) -> Array:
             f"Weights of shape {weights.shape} do not fit the axes {axes} of values of shape "
             f"{a.shape}. Give one weight for each position along those axes."
         )
-    return broadcast_to(np.moveaxis(at_least(weights, a.ndim), range(-len(axes), 0), axes), a.shape)
+    return np.moveaxis(at_least(weights, a.ndim), range(-len(axes), 0), axes)
 
 
 @implements(np.average)
@@ -136,14 +137,14 @@ def average(
         result = np.mean(a, axis, keepdims=keepdims)
         total = np.full(result.shape, a.size / (result.size or 1), result.dtype)
         return (result, total) if returned else result
-    weights = spread_weights(weights, a, axis)
+    weights = aligned_weights(weights, a, axis)
     dtype = np.result_type(np.result_type(a.dtype, 1.0), weights.dtype)
-    weights = cast(weights, np.result_type(dtype, np.float32))  # float16 totals overflow
+    weights = in_dtype(weights, np.result_type(dtype, np.float32))  # float16 totals overflow
     total = np.sum(weights, axis, keepdims=keepdims)
     message = "An average got weights that sum to zero, so it has no value."
     total = checked(total, total != 0, message, ZeroDivisionError)
-    result = cast(np.sum(a * weights, axis, keepdims=keepdims) / total, dtype)
-    return (result, cast(total, dtype)) if returned else result
+    result = in_dtype(np.sum(a * weights, axis, keepdims=keepdims) / total, dtype)
+    return (result, broadcast_to(in_dtype(total, dtype), result.shape)) if returned else result
 
 
 def checked_weights(weights: Array) -> Array:
@@ -165,7 +166,7 @@ def _observations(m: Array, y: Array, rowvar: bool, dtype: Any) -> Array:
         x.T if turn and not rowvar else at_least(x, 2)
         for x, turn in zip(parts, turned, strict=False)
     ]
-    return cast(rows[0], dtype) if y is None else concatenate(rows, dtype=dtype)
+    return in_dtype(rows[0], dtype) if y is None else concatenate(rows, dtype=dtype)
 
 
 @implements(np.cov)
@@ -190,7 +191,7 @@ def cov(
         freedom = count - ddof
     else:
         frequency, importance = (
-            np.ones(count) if w is None else checked_weights(cast(w, float))
+            np.ones(count) if w is None else checked_weights(in_dtype(operand(w), float))
             for w in (fweights, aweights)
         )
         if not frequency.shape == importance.shape == (count,):
@@ -205,7 +206,7 @@ def cov(
         )
     products = deviations @ (np.conj(weighted) if x.dtype.kind == "c" else weighted).T
     result = products / np.maximum(freedom, 0)
-    return np.squeeze(cast(result, products.dtype))
+    return np.squeeze(in_dtype(result, products.dtype))
 
 
 @implements(np.corrcoef)
