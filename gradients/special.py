@@ -16,6 +16,7 @@ from gradtape.ops.op import Array
 from gradtape.ops.softmax import sigmoid
 from gradtape.ops.special import (
     bell,
+    digamma,
     erfcx_ratio,
     i1_slope,
     ive_derivative,
@@ -37,18 +38,23 @@ derivative("Bell", lambda grad, x, out, *, rate: grad * (-2 * rate) * (finite(x)
 derivative("special.erfi", lambda grad, x: grad * ERF_PEAK * np.exp(x * x))
 derivative("special.erfinv", lambda grad, out: grad / ERF_PEAK * np.exp(out * out))
 derivative("special.erfcinv", lambda grad, out: grad / -ERF_PEAK * np.exp(out * out))
-derivative("special.erfcx", lambda grad, x, out: grad * out * erfcx_ratio(x, order=1))
+derivative("special.erfcx", lambda grad, x, out: grad * out * erfcx_ratio(x, out, order=1))
 derivative("special.ndtr", lambda grad, x: grad / ROOT_TWO_PI * bell(x, rate=0.5))
 derivative("special.ndtri", lambda grad, out: grad * ROOT_TWO_PI * np.exp(0.5 * out * out))
 derivative("special.log_ndtr", lambda grad, x: grad * log_ndtr_slope(x))
 derivative(
-    "LogNdtrSlope",
-    lambda grad, x, out: grad / ROOT_TWO * (out * erfcx_ratio(finite(x) / -ROOT_TWO, order=1)),
-)
-derivative(
     "ErfcxRatio",
-    lambda grad, x, out, *, order: grad * out * (erfcx_ratio(x, order=order + 1) - out),
+    lambda grad, x, y, out, *, order: grad * out * (erfcx_ratio(x, y, order=order + 1) - out),
+    None,
 )
+
+
+def _log_ndtr_slope_formula(grad: Array, x: Array, out: Array) -> Array:
+    scaled = finite(x) / -ROOT_TWO
+    return grad / ROOT_TWO * (out * erfcx_ratio(scaled, special.erfcx(scaled), order=1))
+
+
+derivative("LogNdtrSlope", _log_ndtr_slope_formula)
 
 # Logarithms and entropies.
 
@@ -101,8 +107,8 @@ def _rgamma_formula(grad: Array, x: Array, out: Array) -> Array:
     left, right = select(is_left, x, 0), select(is_left, 1, x)
     whole = np.rint(left.real)
     angle, sign = math.pi * (left - whole), 1 - 2 * (whole % 2)
-    wave = np.cos(angle) - special.psi(1 - left) * np.sin(angle) / math.pi
-    return grad * select(is_left, sign * special.gamma(1 - left) * wave, -out * special.psi(right))
+    wave = np.cos(angle) - digamma(1 - left) * np.sin(angle) / math.pi
+    return grad * select(is_left, sign * special.gamma(1 - left) * wave, -out * digamma(right))
 
 
 def _double(x: Array) -> Array:
@@ -124,16 +130,17 @@ def _beta_density(a: Array, b: Array, x: Array) -> Array:
     return edges * np.exp(logs - special.betaln(a, b))
 
 
-derivative("special.gamma", lambda grad, x, out: grad * out * special.psi(x))
-derivative("special.gammaln", lambda grad, x: grad * special.psi(x))
-derivative("special.loggamma", lambda grad, x: grad * special.psi(x))
+derivative("special.gamma", lambda grad, x, out: grad * out * digamma(x))
+derivative("special.gammaln", lambda grad, x: grad * digamma(x))
+derivative("special.loggamma", lambda grad, x: grad * digamma(x))
 derivative("special.gammasgn", flat, discards=True)
 derivative("special.rgamma", _rgamma_formula)
-derivative("special.psi", lambda grad, x: grad * polygamma(1, x))
+for _name in ("special.psi", "Digamma"):
+    derivative(_name, lambda grad, x: grad * polygamma(1, x))
 derivative("special.polygamma", None, lambda grad, x, y: grad * polygamma(x + 1, y))
 derivative(
     "special.multigammaln",
-    lambda grad, x, *, dimension: grad * sum(special.psi(x - j / 2) for j in range(dimension)),
+    lambda grad, x, *, dimension: grad * sum(digamma(x - j / 2) for j in range(dimension)),
 )
 derivative(
     "special.betaln",
@@ -162,16 +169,16 @@ def _neighbours(bessel: Callable[..., Array], order: Array, x: Array, sign: int)
     return 0.5 * bessel(order - 1.0, x) + 0.5 * sign * bessel(order + 1.0, x)
 
 
-def _ive_formula(grad: Array, x: Array, y: Array) -> Array:
+def _ive_formula(grad: Array, x: Array, y: Array, out: Array) -> Array:
     if grad.dtype.kind == "c":
         raise LookupError("ive has no rule for complex x. Write iv(v, x) * np.exp(-abs(x.real)).")
-    return grad * ive_derivative(x, y, order=1)
+    return grad * ive_derivative(x, y, out, order=1)
 
 
 derivative("special.jv", None, lambda grad, x, y: grad * _neighbours(special.jv, x, y, -1))
 derivative("special.yv", None, lambda grad, x, y: grad * _neighbours(special.yv, x, y, -1))
 derivative(
-    "special.yn", None, lambda grad, x, y: grad * _neighbours(special.yv, np.trunc(x), y, -1)
+    "special.yn", None, lambda grad, x, y: grad * _neighbours(special.yn, np.trunc(x), y, -1)
 )
 derivative("special.iv", None, lambda grad, x, y: grad * _neighbours(special.iv, x, y, 1))
 derivative("special.kv", None, lambda grad, x, y: -grad * _neighbours(special.kv, x, y, 1))
@@ -180,14 +187,17 @@ derivative("special.j0", lambda grad, x: -grad * special.j1(x))
 derivative("special.y0", lambda grad, x: -grad * special.y1(x))
 derivative("special.i0", lambda grad, x: grad * special.i1(x))
 derivative("special.k0", lambda grad, x: -grad * special.k1(x))
-derivative("special.j1", lambda grad, x: grad * j1_slope(x))
-derivative("special.y1", lambda grad, x: grad * (special.y0(x) - special.y1(x) / x))
-derivative("special.i1", lambda grad, x: grad * i1_slope(x))
-derivative("special.k1", lambda grad, x: -grad * (special.k0(x) + special.k1(x) / x))
-derivative("special.i0e", lambda grad, x: grad * ive_derivative(0, x, order=1))
-derivative("special.i1e", lambda grad, x: grad * ive_derivative(1, x, order=1))
-derivative("J1Slope", lambda grad, x: grad * (0.25 * special.jv(3, x) - 0.75 * special.j1(x)))
-derivative("I1Slope", lambda grad, x: grad * (0.25 * special.iv(3, x) + 0.75 * special.i1(x)))
+derivative("special.j1", lambda grad, x, out: grad * j1_slope(x, out))
+derivative("special.y1", lambda grad, x, out: grad * (special.y0(x) - out / x))
+derivative("special.i1", lambda grad, x, out: grad * i1_slope(x, out))
+derivative("special.k1", lambda grad, x, out: -grad * (special.k0(x) + out / x))
+derivative("special.i0e", lambda grad, x, out: grad * ive_derivative(0, x, out, order=1))
+derivative("special.i1e", lambda grad, x, out: grad * ive_derivative(1, x, out, order=1))
+derivative("J1Slope", lambda grad, x: grad * (0.25 * special.jv(3, x) - 0.75 * special.j1(x)), None)
+derivative("I1Slope", lambda grad, x: grad * (0.25 * special.iv(3, x) + 0.75 * special.i1(x)), None)
 derivative(
-    "IveDerivative", None, lambda grad, x, y, *, order: grad * ive_derivative(x, y, order=order + 1)
+    "IveDerivative",
+    None,
+    lambda grad, x, y, z, *, order: grad * ive_derivative(x, y, z, order=order + 1),
+    None,
 )

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from gradtape.ops import buffers
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, implements, ufunc_op
 from gradtape.ops.slopes import bessel_tail, polynomial
 from gradtape.ops.softmax import as_float, sigmoid
-from gradtape.ops.values import weak_operand
+from gradtape.ops.values import stop_gradient, weak_operand
 
 # Each op is named after its ufunc, as in "special.erf".
 _UFUNCS = (
@@ -27,23 +28,70 @@ for _name in ("cbrt", "exp2", "expm1", "log1p"):
 implements(special.expit)(sigmoid)
 
 
-def _slope_op(name: str, kernel: Any) -> Any:
-    """Define an elementwise op whose kernel works in double precision, whatever its inputs."""
+def _slope_op(name: str, kernel: Any, of: Any = None) -> Any:
+    """Define an elementwise op whose kernel works in double precision, whatever its inputs.
+
+    Given the function that it is a slope `of`, the op takes that function's result as one more
+    input, which saves working it out again.
+    """
 
     def run(*inputs: Array, **attrs: Any) -> Array:
         dtype = np.result_type(*inputs, 1.0)
-        wide = [np.asarray(x, np.result_type(dtype, np.float64)) for x in inputs]
+        double = np.promote_types(dtype, np.float64)
+        wide = [np.asarray(x, double) for x in inputs]
         with np.errstate(all="ignore"):
-            return kernel(*wide, **attrs).astype(dtype)
+            if of and inputs[-1].dtype != double:  # it has too few digits
+                wide[-1] = of(*wide[:-1])
+            return kernel(*wide, **attrs).astype(dtype, copy=False)
 
-    return primitive(name, run, kind="elementwise")
+    call = formula_op(name, run)
+    if not of:
+        return call
+    return lambda *inputs, **attrs: call(*inputs[:-1], stop_gradient(inputs[-1]), **attrs)
+
+
+_NEGATIVE_ROOT = -0.504083008264455
+
+
+def _digamma(x: Array) -> Array:
+    if x.dtype.char not in "fd":
+        return special.psi(x)
+    # All around this root SciPy sums a series, which takes a hundred times longer. Two steps to
+    # the right are nearly as accurate, except very close to it.
+    distance = np.abs(x - _NEGATIVE_ROOT)
+    slow = (distance > 0.02) & (distance < 0.3)
+    wide = x.astype(np.float64)
+    result, near = special.psi(np.where(slow, wide + 2, wide)), wide[slow]
+    result[slow] -= 1 / near + 1 / (near + 1)
+    return result.astype(x.dtype, copy=False)
+
+
+digamma = primitive(
+    "Digamma", special.psi, kind="elementwise", arity=1, large_kernel=buffers.blockwise(_digamma)
+)
+
+_BERNOULLI = special.bernoulli(16)[2::2].tolist()
+
+
+def _trigamma(x: Array) -> Array:
+    """Reflect to the right of 1/2, and step further, to where the asymptotic series holds."""
+    right = np.maximum(x, 1 - x)
+    inverse = 1 / (right + 10)
+    total = inverse + inverse**2 * (0.5 + inverse * polynomial(_BERNOULLI, inverse**2))
+    for step in range(9, -1, -1):
+        total += 1 / (right + step) ** 2
+    left = x < 0.5
+    total[left] = (np.pi / np.sin(np.pi * (x[left] - np.rint(x[left])))) ** 2 - total[left]
+    return total
 
 
 def _real_polygamma(order: Array, x: Array) -> Array:
     if np.ndim(order):
-        return special.polygamma(order, x)  # which works out both of the cases below
+        return special.polygamma(order, x)  # which works out all the cases below
     if order == 0:
         return special.psi(x)
+    if order == 1 and x.size > 256:  # many more calls than zeta, but much less time an element
+        return _trigamma(x)
     return (-1) ** (order + 1) * special.gamma(order + 1) * special.zeta(order + 1, x)
 
 
@@ -112,15 +160,19 @@ def _psi_gap(x: Array, step: Array, order: int) -> Array:
 psi_gap = _slope_op("PsiGap", _psi_gap)
 
 
-def _erfcx_ratio(x: Array, order: int) -> Array:
+def _erfcx_ratio(x: Array, value: Array, order: int) -> Array:
     # The derivatives obey y[n + 1] = 2 x y[n] + 2 n y[n - 1]. That cancels for large x, unless
     # it is run backwards, as a continued fraction.
-    forwards = 2 * x - 2 / math.sqrt(math.pi) / special.erfcx(x)
+    forwards = 2 * x - 2 / math.sqrt(math.pi) / value
     for n in range(1, order):
         forwards = 2 * x + 2 * n / forwards
     far = x.real > 4
-    twice, backwards = 2 * x[far], 0
-    for n in range(order + 30, order - 1, -1):
+    if not far.any():
+        return forwards
+    twice, depth = 2 * x[far], 14 + 4 * order
+    # Far down, the ratio barely changes from one order to the next. That gives a close start.
+    backwards = -4 * depth / twice / (1 + np.sqrt(1 + (8 * depth + 4) / twice / twice))
+    for n in range(depth - 1, order - 1, -1):
         backwards = 2 * n / (backwards - twice)
     result = np.array(forwards)
     result[far] = backwards
@@ -128,7 +180,7 @@ def _erfcx_ratio(x: Array, order: int) -> Array:
 
 
 # The derivative of erfcx of the given order, divided by the one before it.
-erfcx_ratio = _slope_op("ErfcxRatio", _erfcx_ratio)
+erfcx_ratio = _slope_op("ErfcxRatio", _erfcx_ratio, of=special.erfcx)
 # The normal density divided by its integral, with no 0 / 0 in the lower tail.
 log_ndtr_slope = _slope_op(
     "LogNdtrSlope", lambda x: math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
@@ -141,24 +193,33 @@ def _over(values: Array, x: Array) -> Array:
 
 
 # The orders 0 and 1 have routines that are ten times faster than those for any order.
-j1_slope = _slope_op("J1Slope", lambda x: special.j0(x) - _over(special.j1(x), x))
-i1_slope = _slope_op("I1Slope", lambda x: special.i0(x) - _over(special.i1(x), x))
+j1_slope = _slope_op("J1Slope", lambda x, j1: special.j0(x) - _over(j1, x), of=special.j1)
+i1_slope = _slope_op("I1Slope", lambda x, i1: special.i0(x) - _over(i1, x), of=special.i1)
 
 
-def _ive_from_neighbours(v: Array, x: Array, order: int) -> Array:
+def _ive(v: Array, x: Array) -> Array:
+    if v.ndim == 0 and v in (0, 1):
+        return special.i1e(x) if v else special.i0e(x)
+    return special.ive(v, x)
+
+
+def _ive_from_neighbours(v: Array, x: Array, value: Array, order: int) -> Array:
     if order == 0:
-        return special.ive(v, x)
+        return value
     if order == 1 and v.ndim == 0 and v in (0, 1):
-        zeroth, first = special.i0e(x), special.i1e(x)
-        return zeroth - _over(first, x) - np.sign(x) * first if v else first - np.sign(x) * zeroth
-    below, own, above = (_ive_from_neighbours(v + step, x, order - 1) for step in (-1, 0, 1))
-    return (below + above) / 2 - np.sign(x) * own
+        mean = special.i0e(x) - _over(value, x) if v else special.i1e(x)
+    else:
+        below, above = (_ive_from_neighbours(n, x, _ive(n, x), order - 1) for n in (v - 1, v + 1))
+        mean = (below + above) / 2
+    return mean - np.sign(x) * _ive_from_neighbours(v, x, value, order - 1)
 
 
-def _ive_derivative(v: Array, x: Array, order: int) -> Array:
-    result = np.array(_ive_from_neighbours(v, x, order))
+def _ive_derivative(v: Array, x: Array, value: Array, order: int) -> Array:
+    result = np.array(_ive_from_neighbours(v, x, value, order))
     # Far out that cancels, so differentiate the asymptotic series instead.
     far = np.abs(x) > 100 * (1 + v * v)
+    if not far.any():
+        return result
     v, x = (each[far] for each in np.broadcast_arrays(v, x))
     series = [term * special.poch(k + 0.5, order) for k, term in enumerate(bessel_tail(v, 9))]
     size = np.abs(x)
@@ -168,6 +229,6 @@ def _ive_derivative(v: Array, x: Array, order: int) -> Array:
 
 
 # The derivative by x, of the given order, of ive(v, x) = I(v, x) * exp(-|x|).
-ive_derivative = _slope_op("IveDerivative", _ive_derivative)
+ive_derivative = _slope_op("IveDerivative", _ive_derivative, of=_ive)
 
 bell = formula_op("Bell", lambda x, rate: np.exp(x * x * -rate), arity=1)
