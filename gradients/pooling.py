@@ -21,7 +21,8 @@ def tile_max_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     (tiles,), (largest,) = op.inputs, op.outputs
     height, _, width, _ = tiles.shape[-4:]
     chosen = (tiles == _spread(largest, width)) | (tiles != tiles)
-    # NumPy counts fastest in bytes, which the compiler has no code for.
-    in_bytes = type(chosen) is np.ndarray and height * width < 256
-    ties = over_tiles(np.add, chosen.astype(np.uint8 if in_bytes else np.float32))
+    if type(chosen) is np.ndarray and height * width < 256:  # NumPy counts fastest in bytes
+        ties = over_tiles(np.add, chosen.astype(np.uint8))
+    else:
+        ties = chosen.astype(np.float32).sum((-4, -2))
     return (select(chosen, _spread(grad / ties, width), 0),)

@@ -27,8 +27,8 @@ def _sigmoid(x: Array) -> Array:
 
 def _sigmoid_slope(x: Array) -> Array:
     with np.errstate(all="ignore"):
-        rising = np.exp(x)
-        return 1 / (rising + 1 / rising + 2)
+        falling = np.exp(-x)  # as in the sigmoid, so that compiled code computes it once
+        return 1 / (falling + 1 / falling + 2)
 
 
 # Equal to s * (1 - s), which has no correct digits once the sigmoid s rounds to 1.

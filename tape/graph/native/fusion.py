@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gradtape.graph.graph import Value
+from gradtape.graph.native.instructions import COSTLY
 from gradtape.graph.native.ir import FLOAT32, FLOAT64, DType
 from gradtape.graph.native.layout import View, ceil_div, contiguous, merged_axes
 from gradtape.graph.native.loops import Instruction, LoopKernel, Operand, Write
@@ -16,7 +17,6 @@ _MOST_TASKS = 64
 _LONG, _LONGEST = 32, 96  # nodes in a loop
 _STREAMS = 16  # large arrays that one loop reads; they all have to be in memory until it runs
 _RUN = 1024  # terms that one float32 total may take before rounding shows
-_COSTLY = {"Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tanh", "Cosh", "Sqrt", "Divide", "Power"}
 
 
 class Launch(NamedTuple):
@@ -109,19 +109,19 @@ class Loop:
             if span != (0, self.shape[axis])
         }
         levels = merged_axes(self.shape, [x.strides for x in views], windowed)
+        if len(levels) == 2 and not windowed and _prefers_swapped(views, levels):
+            levels.reverse()
         operands = []
         for x in views:
             strides = tuple([x.strides[axis] for _, axis in levels]) or (x.dtype.itemsize,)
-            window = x.window and tuple(
-                [x.window[axis] if axis in windowed else (0, n) for n, axis in levels]
-            )
+            window = x.window and tuple([_window_in(x, *level) for level in levels])
             operands.append(Operand(x.dtype, strides, window or None))
         return tuple([length for length, _ in levels]) or (1,), operands
 
     def _span(self, shape: Shape) -> int:
         """How many turns of the outermost level make one task. It is the same on any machine."""
         cost = len(self._writes) + sum(
-            [8 if name in _COSTLY else 1 for name, _, _ in self._body if name != "constant"]
+            [8 if name in COSTLY else 1 for name, _, _ in self._body if name != "constant"]
         )
         work = math.prod(shape[:-1]) * max(shape[-1], 8) * cost
         tasks = min(_MOST_TASKS, work // (2 * _TASK_WORK))
@@ -129,6 +129,23 @@ class Loop:
             return shape[0]
         unit = 64 if len(shape) == 1 else 1  # whole vectors
         return ceil_div(shape[0], tasks * unit) * unit
+
+
+def _window_in(x: View, length: int, last_axis: int) -> tuple[int, int]:
+    """The window of a level. Only the first of the axes that it merges can have one."""
+    inner, axis = 1, last_axis
+    while inner * x.shape[axis] < length:
+        inner, axis = inner * x.shape[axis], axis - 1
+    low, high = x.window[axis]  # type: ignore[index]
+    return low * inner, high * inner
+
+
+def _prefers_swapped(views: list[View], levels: list[tuple[int, int]]) -> bool:
+    """Whether only the outer of two levels would read and write whole vectors."""
+    outer, inner = (
+        all([x.strides[axis] in (0, x.dtype.itemsize) for x in views]) for _, axis in levels
+    )
+    return outer and not inner
 
 
 def _drifts(total: Operand, task: Shape) -> bool:
@@ -139,7 +156,8 @@ def _drifts(total: Operand, task: Shape) -> bool:
 
 def _as_one_row(view: View) -> View:
     itemsize = view.dtype.itemsize
-    return view._replace(shape=(1, view.buffer.nbytes // itemsize), strides=(0, itemsize))
+    size = math.prod([n for n, stride in zip(view.shape, view.strides, strict=True) if stride])
+    return view._replace(shape=(1, size), strides=(0, itemsize))
 
 
 def _partial_totals(result: View, total: Operand, parts: int, widen: bool) -> tuple[View, Operand]:

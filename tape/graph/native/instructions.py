@@ -81,6 +81,7 @@ REDUCTIONS = {
     "All": "LogicalAnd",
 }
 
+COSTLY = {"Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tanh", "Cosh", "Sqrt", "Divide", "Power"}
 _TESTS = {
     "Less",
     "LessEqual",

@@ -46,6 +46,18 @@ class View(NamedTuple):
         )
         return all(length == 1 or has == wants for length, has, wants in steps)
 
+    @property
+    def fills_buffer(self) -> bool:
+        """Whether this is all of its buffer, in C order."""
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        return nbytes == self.buffer.nbytes and self.is_contiguous and not self.window
+
+    def is_same(self, other: "View") -> bool:
+        """Whether both have each element in the same place."""
+        axes = zip(self.shape, self.strides, other.strides, strict=False)
+        alike = self._replace(strides=other.strides) == other
+        return alike and all(length == 1 or mine == theirs for length, mine, theirs in axes)
+
     def broadcast(self, shape: Shape) -> "View":
         """This array stretched to a shape."""
         if shape == self.shape:
@@ -111,7 +123,8 @@ def merged_axes(
 ) -> list[tuple[int, int]]:
     """The fewest loops that cover a shape, as (length, the axis whose strides it steps by).
 
-    Neighbouring axes merge where every operand runs straight on from one to the other.
+    Neighbouring axes merge where every operand runs straight on from one to the other. An axis
+    that is `fixed` is never merged into the one before it.
     """
     loops: list[tuple[int, int]] = []
     for axis, length in enumerate(shape):
@@ -120,7 +133,7 @@ def merged_axes(
         outer = loops[-1][1] if loops else None
         if (
             outer is not None
-            and fixed.isdisjoint((outer, axis))
+            and axis not in fixed
             and all([each[outer] == each[axis] * length for each in strides])
         ):
             length *= loops.pop()[0]

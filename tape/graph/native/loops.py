@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gradtape.graph.native.instructions import input_dtypes, neutral, vector_code
-from gradtape.graph.native.ir import BOOL, INT64, Code, DType, Vector
+from gradtape.graph.native.ir import BOOL, INT32, INT64, Code, DType, Vector
 from gradtape.graph.native.machine import VECTOR_BYTES
 from gradtape.ops.op import Shape
 
@@ -171,14 +171,16 @@ class LoopKernel(NamedTuple):
         self, code: Code, window: tuple[tuple[int, int], ...], indices: list[Any]
     ) -> Vector:
         """Which lanes fall within an operand's window."""
-        lanes = self.lanes
-        inside: Any = code.constant(True, BOOL, lanes)
+        inside: Any = code.constant(True, BOOL, 1)
         for level, (index, (low, high)) in enumerate(zip(indices, window, strict=True)):
-            position = code.splat(index, INT64, lanes)
-            if level == len(window) - 1:
-                position = position + code.counting(lanes)
+            position, is_last = code.splat(index, INT64, 1), level == len(window) - 1
+            if is_last:
+                inside = inside.shuffled([0] * self.lanes)
+                dtype = INT32 if self.shape[level] < 2**30 else INT64
+                position = position.cast(dtype).shuffled([0] * self.lanes)
+                position += code.counting(self.lanes).cast(dtype)
             if low:
                 inside = inside & (position >= low)
-            if high < self.shape[level] or (level == len(window) - 1 and high % lanes):
+            if high < self.shape[level] or (is_last and high % self.lanes):
                 inside = inside & (position < high)
         return inside  # type: ignore[no-any-return]

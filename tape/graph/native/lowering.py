@@ -10,6 +10,7 @@ import numpy as np
 
 from gradtape.graph.graph import Graph, Node, Value
 from gradtape.graph.native import rewrites
+from gradtape.graph.native.hoisting import hoist
 from gradtape.graph.native.instructions import is_native, working_dtype
 from gradtape.graph.native.schedule import moves_data
 from gradtape.graph.native.shared_products import merge_products
@@ -23,7 +24,7 @@ from gradtape.ops.tensor import wrap
 
 def lower(graph: Graph) -> Graph:
     """A graph with the same results, of which machine code can run more."""
-    graph = merge_products(graph)
+    graph = hoist(merge_products(graph))
     expansions: dict[Any, Graph | None] = {}
     lowered = Graph(graph.inputs)
     # The graph's own guards become outputs, so the only guards left are those that lowering adds.

@@ -1,23 +1,42 @@
 """The memory plan: give each buffer a place in one arena, reusing those of the dead."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from gradtape.graph.native.layout import Buffer, ceil_div
+from gradtape.graph.native.loops import LoopKernel
 
 _ALIGNMENT = 64
+_LARGE = 4096  # bytes
 
 
-def plan_arena(steps: Sequence[Iterable[Buffer]], lasting: Iterable[Buffer]) -> int:
+def plan_arena(steps: Sequence[Any], lasting: Iterable[Buffer], first_output: int) -> int:
     """Set the buffers' offsets, and return the size of the arena.
 
-    `steps` has the buffers that each step touches. The `lasting` ones are read after the last.
+    The `lasting` buffers are read after the last step. Slots from `first_output` on are new arrays.
     """
-    uses = [*steps, lasting]
+    uses = [*[[view.buffer for view in step.views] for step in steps], list(lasting)]
     last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
+    first_use = {buffer: time for time in range(len(uses))[::-1] for buffer in uses[time]}
+
+    # A loop may write over an array that it is the last to read, which is still in the cache.
+    heirs: dict[Buffer, Buffer] = {}
+    for time, step in enumerate(steps):
+        taken = set()
+        for old, new in _overwritable(step):
+            is_free = old.slot == 0 and last_use[old] == time and old not in heirs
+            is_new = first_use[new] == time and not 0 < new.slot < first_output
+            if is_free and is_new and new not in taken:
+                heirs[old] = new
+                taken.add(new)
+    for old in reversed(heirs):
+        heirs[old] = last = heirs.get(heirs[old], heirs[old])
+        old.slot = last.slot
+
     arena, placed = _Arena(), set()
     for time, buffers in enumerate(uses):
-        buffers = [buffer for buffer in dict.fromkeys(buffers) if buffer.slot == 0]
+        buffers = [x for x in dict.fromkeys([heirs.get(x, x) for x in buffers]) if x.slot == 0]
         for buffer in buffers:
             if buffer not in placed:
                 placed.add(buffer)
@@ -25,11 +44,34 @@ def plan_arena(steps: Sequence[Iterable[Buffer]], lasting: Iterable[Buffer]) -> 
         for buffer in buffers:
             if last_use[buffer] == time:
                 arena.give_back(buffer.offset, _padded(buffer))
+    for old, last in heirs.items():
+        old.offset = last.offset
     return arena.size
 
 
+def _overwritable(step: Any) -> Iterator[tuple[Buffer, Buffer]]:
+    """The pairs of whole buffers that a loop reads and writes element for element."""
+    kernel = getattr(step, "kernel", None)
+    if not isinstance(kernel, LoopKernel):
+        return
+    buffers = [view.buffer for view in step.views]
+    whole = [
+        i
+        for i, x in enumerate(step.views)
+        if x.buffer.nbytes >= _LARGE and x.fills_buffer and buffers.count(x.buffer) == 1
+    ]
+    written = {write.operand: write.combine for write in kernel.writes}
+    for new in whole:
+        if written.get(new) == "":
+            for old in whole:
+                if old not in written and kernel.operands[old] == kernel.operands[new]:
+                    yield buffers[old], buffers[new]
+
+
 def _padded(buffer: Buffer) -> int:
-    return ceil_div(max(buffer.nbytes, 1), _ALIGNMENT) * _ALIGNMENT
+    """Large arrays of a round size are set apart, or they would compete for the same cache sets."""
+    lines = ceil_div(max(buffer.nbytes, 1), _ALIGNMENT)
+    return (lines + 5 if lines % 32 == 0 else lines) * _ALIGNMENT
 
 
 class _Arena:

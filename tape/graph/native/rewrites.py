@@ -18,6 +18,7 @@ from gradtape.ops.index import ARRAY
 from gradtape.ops.indexing import scatter, split_pieces
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.reductions import reduced_shape
 
 _FLOAT32_ROWS = 4096  # that may be added to a table one by one before rounding shows
 _FEW_PIECES = 8
@@ -124,6 +125,24 @@ def _center(x: Array, axis: Shape) -> Array:
     return rough - rough.mean(axis, keepdims=True)
 
 
+def _across_slices(combine: Any, x: Array, axis: Shape, keepdims: bool) -> Array:
+    """A reduction of a few rows, as in pooling, is one pass over all of them together."""
+    lengths = [x.shape[i] for i in axis]
+    if (
+        not 1 < math.prod(lengths) <= 9
+        or x.ndim - 1 in axis
+        or x.size < 1024
+        or x.dtype.kind != "f"
+    ):
+        return None
+    slices = []
+    for indices in np.ndindex(*lengths):
+        at = dict(zip(axis, indices, strict=True))
+        slices.append(x[tuple([at.get(i, slice(None)) for i in range(x.ndim)])])
+    start = [0.0] if combine is np.add else []  # as for NumPy, a sum is never -0.0
+    return functools.reduce(combine, start + slices).reshape(reduced_shape(x.shape, axis, keepdims))
+
+
 def _shifted(x: Array, axis: Shape) -> tuple[Array, Array, Array]:
     """`x` less its maximum, that maximum, and the sum of the exponentials."""
     top = x.max(axis, keepdims=True)
@@ -193,11 +212,13 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "LogSoftmaxGradient": _log_softmax_gradient,
     "LogSumExp": _logsumexp,
     "MatMul": products.matmul,
+    "Max": functools.partial(_across_slices, np.maximum),
     "Norm": _norm,
     "Power": _power,
     "Roll": _roll,
     "Scatter": _scatter,
     "Softmax": _softmax,
     "SoftmaxGradient": _softmax_gradient,
+    "Sum": functools.partial(_across_slices, np.add),
     "TileMax": lambda tiles: tiles.max((-4, -2)),
 }

@@ -63,12 +63,11 @@ class Runner:
         self._constants = tuple([array for _, array in schedule.constants])
         for view, _ in schedule.constants:
             self._give_slot(view)
+        first_output = len(self._bound) + 1
         self._lay_out_results(schedule.results)
 
-        self._arena_size = plan_arena(
-            [[view.buffer for view in step.views] for step in schedule.steps],
-            lasting=[view.buffer for view in schedule.results],
-        )
+        lasting = [view.buffer for view in schedule.results]
+        self._arena_size = plan_arena(schedule.steps, lasting, first_output)
         self._forms = forms_table(self._bound, {i + 1 for i, dtype in numbers if dtype.kind == "f"})
         self._plan = self._link(schedule.steps)
         pieces = [step.tasks // step.grain for step in schedule.steps if type(step) is Launch]

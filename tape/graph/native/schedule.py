@@ -5,6 +5,7 @@ closes when something needs one of its values in memory, so it runs as late as i
 """
 
 from collections import Counter
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,16 @@ from gradtape.graph.native.fusion import Launch, Loop
 from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
 from gradtape.graph.native.layout import View, ceil_div
 from gradtape.graph.native.panels import PackKernel
+from gradtape.graph.native.placing import JOINS, chosen_places, part_indices
+from gradtape.graph.native.recomputing import recomputed_values
 from gradtape.graph.native.rows import RowsKernel
-from gradtape.graph.native.tiling import contraction
+from gradtape.graph.native.tiling import contraction, is_long
 from gradtape.ops.index import ARRAY
 from gradtape.ops.op import Shape
 from gradtape.ops.values import compact
 
 _VIEWS = {"Reshape", "Transpose", "BroadcastTo", "GetItem", "Place", "Windows"}
-_ASSEMBLIES = {"Concatenate", "Stack", "Scatter", "SetItem"}
+_ASSEMBLIES = {*JOINS, "Scatter", "SetItem"}
 _SCHEDULED = {*_VIEWS, *_ASSEMBLIES, "Contract", "TakeRows", "AddRows"}
 _OFTEN = 3  # products with the same right factor, which is then packed once for all
 _PACKED_AT_ONCE = 2**16  # bytes
@@ -57,13 +60,20 @@ class Schedule:
         self._copies: dict[View, View] = {}
         self._packs: dict[tuple[PackKernel, View], View] = {}
         self._factors = Counter([x.inputs[1] for x in graph.nodes if x.op.name == "Contract"])
+        fused = {x: dtype for x in graph.nodes if (dtype := working_dtype(x)) is not None}
+        moving = {node for node in graph.nodes if node not in fused and moves_data(node)}
+        views = {node for node in moving if node.op.name in _VIEWS}
+        self._dtypes, self._places = fused, chosen_places(graph, moving)
+        self._recomputed = recomputed_values(graph, fused, views)
         for node in graph.nodes:
-            if (dtype := working_dtype(node)) is not None:
-                self._fuse(node, dtype)
-            elif not moves_data(node):
+            if node.outputs[0] in self._recomputed:
+                continue
+            if node in fused:
+                self._fuse(node)
+            elif node not in moving:
                 self._outside(node)
-            elif node.op.name in _VIEWS:
-                self._views[node.outputs[0]] = self._view(node)
+            elif node in views:
+                self._views[node.outputs[0]] = self._view(node, self._in_memory(node.inputs[0]))
             elif node.op.name in _ASSEMBLIES:
                 self._assemble(node)
             elif node.op.name == "Contract":
@@ -83,7 +93,7 @@ class Schedule:
         if view is not None:
             return view
         if loop:
-            view = View.fresh(value.shape, value.dtype)
+            view = self._place(value)
             loop.store(loop.registers[value], view)
         else:
             stored = np.array(compact(value.constant), order="C")
@@ -91,6 +101,9 @@ class Schedule:
             view = self.constants[-1][0].broadcast(value.shape)
         self._views[value] = view
         return view
+
+    def _place(self, value: Value) -> View:
+        return self._places.get(value) or View.fresh(value.shape, value.dtype)
 
     def _close(self, shape: Shape) -> None:
         self._steps.append(self._open.pop(shape))
@@ -101,23 +114,39 @@ class Schedule:
         if loop and loop.is_full(op):
             self._close(shape)
         for x in inputs:  # this may close the loop: a row's sum is not there until the row ends
-            if x.constant is None and not (loop and x in loop.registers):
-                self._in_memory(x)
+            self._prepare(x, loop.registers if loop else ())
         if shape not in self._open:
             self._open[shape] = Loop(shape)
             self._open[shape].first_op = op
-        loop, arguments = self._open[shape], []
-        for x in inputs:
-            if x in loop.registers:
-                arguments.append(loop.registers[x])
-            elif (number := x.uniform()) is not None:
-                arguments.append(loop.constant(number, x.dtype))
-            else:
-                arguments.append(loop.load(self._in_memory(x)))
-        return loop, arguments
+        loop = self._open[shape]
+        return loop, [self._instruction(loop, x) for x in inputs]
 
-    def _fuse(self, node: Node, dtype: np.dtype[Any]) -> None:
-        name, (result,) = node.op.name, node.outputs
+    def _prepare(self, x: Value, at_hand: Container[Value]) -> None:
+        """See that all that `x` is made of is in memory, or else at hand."""
+        if x in self._recomputed and (node := x.node):
+            for each in node.inputs:
+                self._prepare(each, at_hand if node in self._dtypes else ())
+        elif x.constant is None and x not in at_hand:
+            self._in_memory(x)
+
+    def _instruction(self, loop: Loop, x: Value, path: tuple[Node, ...] = ()) -> int:
+        """A value in a loop, as seen through the view nodes of a path."""
+        if x in self._recomputed and (node := x.node):
+            if node not in self._dtypes:
+                return self._instruction(loop, node.inputs[0], (node, *path))
+            arguments = [self._instruction(loop, each, path) for each in node.inputs]
+            return loop.compute(node.op.name, self._dtypes[node], *arguments)
+        if x in loop.registers and not path:
+            return loop.registers[x]
+        if (number := x.uniform()) is not None:
+            return loop.constant(number, x.dtype)
+        view = self._in_memory(x)
+        for node in path:
+            view = self._view(node, view.broadcast(node.inputs[0].shape))
+        return loop.load(view)
+
+    def _fuse(self, node: Node) -> None:
+        name, (result,), dtype = node.op.name, node.outputs, self._dtypes[node]
         if name in REDUCTIONS:
             loop, (argument,) = self._join(node.inputs[0].shape, node.inputs, node.op)
             self._views[result] = View.fresh(result.shape, dtype)
@@ -127,9 +156,8 @@ class Schedule:
             loop.registers[result] = loop.compute(name, dtype, *arguments)
         self._homes[result] = loop
 
-    def _view(self, node: Node) -> View:
+    def _view(self, node: Node, view: View) -> View:
         name, attrs, shape = node.op.name, node.attrs, node.outputs[0].shape
-        view = self._in_memory(node.inputs[0])
         if name == "Reshape":
             return view.reshaped(shape) or self._copy(view).reshaped(shape)  # type: ignore[return-value]
         if name == "Transpose":
@@ -156,27 +184,21 @@ class Schedule:
     def _assemble(self, node: Node) -> None:
         """Write each input to its place in the result, from within its own loop if that is open."""
         name, (result,) = node.op.name, node.outputs
-        whole = self._views[result] = View.fresh(result.shape, result.dtype)
-        before = (slice(None),) * node.attrs.get("axis", 0)
+        whole = self._views[result] = self._place(result)
         if name == "Scatter":
-            indices = node.attrs["indices"]
             self._fill_with_zeros(whole)
-        elif name == "SetItem":
-            indices = [(...,), node.attrs["index"]]
-        elif name == "Stack":
-            indices = [(*before, i) for i in range(len(node.inputs))]
-        else:
-            ends = np.cumsum([x.shape[len(before)] for x in node.inputs]).tolist()
-            indices = [
-                (*before, slice(start, stop)) for start, stop in zip([0, *ends], ends, strict=False)
-            ]
-        parts = dict(enumerate(map(whole.indexed, indices)))
-        if name in ("Concatenate", "Stack"):  # no two parts overlap, so their order is free
+        parts = dict(enumerate(map(whole.indexed, part_indices(node))))
+        if name in JOINS:  # no two parts overlap, so their order is free
             homes = []
             for i, x in enumerate(node.inputs):
-                if (home := self._homes.get(x)) and x in home.registers:
+                home, view = self._homes.get(x), self._views.get(x)
+                if view and view.is_same(parts[i]):
+                    del parts[i]
+                elif home and x in home.registers:
+                    if view is None and x in self._places and self._places[x].is_same(parts[i]):
+                        self._views[x] = parts[i]
                     home.store(home.registers[x], parts.pop(i))
-                    homes.append(home)
+                homes += [home] if home else []
             for home in homes:
                 if self._open.get(home.shape) is home:
                     self._close(home.shape)
@@ -203,7 +225,10 @@ class Schedule:
 
     def _contract(self, node: Node) -> None:
         a, b = map(self._in_memory, node.inputs)
-        result = self._views[node.outputs[0]] = View.fresh(node.outputs[0].shape, a.dtype)
+        result = self._place(node.outputs[0])
+        if is_long(a, node.attrs["summed"]) and not result.is_contiguous:
+            result = View.fresh(result.shape, result.dtype)
+        self._views[node.outputs[0]] = result
         reuses_b = self._factors[node.inputs[1]] >= _OFTEN
         self._steps += contraction(a, b, result, self._pack, reuses_b, **node.attrs)
 

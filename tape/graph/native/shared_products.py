@@ -49,8 +49,11 @@ def merge_products(graph: Graph) -> Graph:
         )
 
     for node in graph.nodes:
-        products = terms.get(node.outputs[0], ())
+        products = terms.get(node.outputs[0], [])
         if len(products) >= _WORTHWHILE:
+            # A backward pass meets the last step first. In forward order the stacked gradients
+            # often exist already, as the gradient of the array that the loop takes slices of.
+            products.reverse()
             left = transposed(stacked([transposed(each.inputs[0]) for each in products]))
             node = Node(
                 OPS["MatMul"],

@@ -77,13 +77,18 @@ def contraction(
         within,
         last_piece,
         part,
-        result.buffer.nbytes if parts > 1 else 0,
+        total.strides[0] if parts > 1 else 0,
         (tile_stride, panel_stride),
     )
     tasks = math.prod(kernel.counts)
     grain = tasks if wanted == 1 else max(1, tasks * _TASK_WORK // work)
     launch = Launch(kernel, [a, b, total], tasks, grain)
     return [launch, *combined_rows(total, "Add", result)] if parts > 1 else [launch]
+
+
+def is_long(a: View, summed: int) -> bool:
+    """Whether the sum may be shared out in parts, which needs a contiguous result."""
+    return math.prod(a.shape[-summed:]) > _DEPTH
 
 
 def _levels(shape: tuple[int, ...], *strides: tuple[int, ...] | None) -> list[Level]:
