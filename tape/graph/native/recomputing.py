@@ -62,7 +62,7 @@ def recomputed_values(graph: Graph, fused: Collection[Node], views: Collection[N
 def _recipe(node: Node, recipes: dict[Value, _Recipe], allowed: int) -> _Recipe | None:
     """The recipe for a node, if it is short and reads about as much as the result, or `allowed`."""
     result = node.outputs[0]
-    ops, reads = {result: 1}, {}
+    ops, reads = {result: 1}, dict[Value, float]()
     for x in node.inputs:
         if x in recipes:
             ops |= recipes[x].ops

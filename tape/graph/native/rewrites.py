@@ -139,7 +139,7 @@ def _across_slices(combine: Any, x: Array, axis: Shape, keepdims: bool) -> Array
     for indices in np.ndindex(*lengths):
         at = dict(zip(axis, indices, strict=True))
         slices.append(x[tuple([at.get(i, slice(None)) for i in range(x.ndim)])])
-    start = [0.0] if combine is np.add else []  # as for NumPy, a sum is never -0.0
+    start: list[Array] = [0.0] if combine is np.add else []  # as for NumPy, a sum is never -0.0
     return functools.reduce(combine, start + slices).reshape(reduced_shape(x.shape, axis, keepdims))
 
 
