@@ -1,8 +1,10 @@
 """Forward mode: `ForwardAccumulator`, and `jvp` on top of it."""
 
+import contextlib
 import contextvars
 import copy
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -19,12 +21,14 @@ from gradtape.ops.deferred import boundary_id
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.interrupts import unwinding
-from gradtape.ops.listeners import STACK, Exit, Listener, Stack, current, using
+from gradtape.ops.listeners import NOBODY, STACK, Exit, Listener, Stack, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
 from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
+from gradtape.settings import settings
+from gradtape.tape import LEAF
 from gradtape.transforms.arguments import (
     as_results,
     directions_of,
@@ -32,9 +36,16 @@ from gradtape.transforms.arguments import (
     primals_and_tangents,
     split_aux,
 )
+from gradtape.transforms.backlog import Backlog
 from gradtape.transforms.replay import Observer, Replay
 from gradtape.transforms.reverse import vjp
-from gradtape.transforms.tangents import fitted, push_forward, short_cut_for
+from gradtape.transforms.tangents import push_forward, quick_tangent
+
+# Where ops on arrays give arrays, and nothing warns. It is far quicker to enter than two blocks.
+_ON_ARRAYS = contextvars.Context()
+_ON_ARRAYS.run(STACK.set, NOBODY.for_arrays())
+_ON_ARRAYS.run(np.seterr, all="ignore")
+_NO_ENTRY = None, None
 
 
 class ForwardAccumulator(Listener):
@@ -55,6 +66,10 @@ class ForwardAccumulator(Listener):
             raise ValueError("ForwardAccumulator got the same primal twice. Add its tangents up.")
         for primal, tangent in self._primals.items():
             self._tangents[primal.id] = tangent, None
+        self._backlog: Backlog | None = None
+        self._tracked: dict[int, Any] = self._tangents  # or while there is a backlog, its records
+        self._lock = threading.RLock()  # for the backlog: other threads may run in this context
+        self._was_asked = False
         self._first_id = NO_ID  # of the tensors that were made since it was first entered
         self._needs_curvature = False  # for a second derivative, which only a tape can supply
 
@@ -66,16 +81,18 @@ class ForwardAccumulator(Listener):
             )
         # With nobody outside, tangents are computed on plain arrays, straight from the fast paths.
         self.passive = not current().listeners
+        self._catch_up()
+        if self.passive and settings.hot_tapes and not (self._first_id or registry.overridden()):
+            self._backlog = Backlog()
+            for primal, tangent in self._primals.items():
+                self._backlog.add_primal(primal.id, tangent)
+            self._tracked = self._backlog.records
         self._first_id = self._first_id or boundary_id()
         self.open()
-        self._on_arrays = contextvars.copy_context()  # far quicker to enter than two `with` blocks
-        self._on_arrays.run(STACK.set, current().for_arrays())
-        self._on_arrays.run(np.errstate(all="ignore").__enter__)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-        del self._on_arrays
 
     def __del__(self) -> None:
         vars(self).get("_tangents", {}).clear()  # its entries refer back to it
@@ -86,8 +103,10 @@ class ForwardAccumulator(Listener):
             raise ValueError(
                 f"jvp got unconnected_gradients={unconnected_gradients!r}. Use 'none' or 'zero'."
             )
-        tangents = []
-        for tensor in tensor_leaves(tensors, "jvp", "tensors"):
+        tangents, leaves = [], tensor_leaves(tensors, "jvp", "tensors")
+        with self._lock:
+            self._settle(leaves)
+        for tensor in leaves:
             tangent: Array = self._primals.get(tensor, self._tangent_of(tensor.id))
             if isinstance(tangent, LookupError):
                 raise copy.copy(tangent)
@@ -96,16 +115,50 @@ class ForwardAccumulator(Listener):
             tangents.append(_wrapped(tangent))
         return nest.pack(tensors, tangents)
 
+    def _settle(self, tensors: list[Tensor]) -> None:
+        """Find these tangents, if they were put off. Whoever asks twice gets all of them."""
+        is_first, self._was_asked = not self._was_asked, True
+        if self._backlog and is_first and not (self.active or registry.overridden()):
+            results = [x for x in tensors if self._backlog.records.get(x.id, LEAF) is not LEAF]
+            with contextlib.suppress(LookupError):  # it may come from an op that does not matter
+                found = self._backlog.tangents_of(results) if results else []
+                for result, tangent in zip(results, found, strict=True):
+                    if tangent is not None:
+                        self._keep(result, tangent)
+                return
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Find the tangents that were put off, and from now on each as its op runs."""
+
+        if not self._backlog:
+            return
+
+        def find_all(records: list[ForwardOperation], stack: Stack) -> None:
+            STACK.set(stack)
+            for name, inputs, (value,), attrs, input_ids, (output_id,), _ in records:
+                if not self._tangents.keys().isdisjoint(input_ids):
+                    self._find(OPS[name], input_ids, inputs, wrap(value, output_id), attrs)
+
+        with self._lock:
+            if self._backlog:
+                records = [op for op in list(self._backlog.records.values()) if op is not LEAF]
+                # In a new context, since rules may have been overridden since those ops ran.
+                contextvars.Context().run(
+                    find_all, records, Stack((), (*current().own, self), True)
+                )
+                self._backlog, self._tracked = None, self._tangents
+
     def _tangent_of(self, tensor_id: int) -> Array:
-        return self._tangents.get(tensor_id, (None,))[0]
+        return self._tangents.get(tensor_id, _NO_ENTRY)[0]
 
     def tracks(self, tensor: Tensor) -> bool:
-        return tensor.id in self._tangents
+        return tensor.id in self._tracked
 
     def missed(self, op: ForwardOperation) -> bool:
         # By its age, since the tangent of an op that was seen may be forgotten by now.
         is_older = op.output_ids[0] < self._first_id
-        ids = self._tangents.keys()
+        ids = self._tracked.keys()
         return is_older and ids.isdisjoint(op.output_ids) and not ids.isdisjoint(op.input_ids)
 
     def distrust(self, gradient: Tensor) -> None:
@@ -113,6 +166,7 @@ class ForwardAccumulator(Listener):
             "jvp got a tensor that depends on a tape's gradient, but this accumulator missed part "
             "of that tape's forward pass. Enter it before the pass starts."
         )
+        self._catch_up()
         self._keep(gradient, error)
 
     def handle(
@@ -120,17 +174,21 @@ class ForwardAccumulator(Listener):
     ) -> tuple[Tensor, ...]:
         outputs = hand_to(outer, op, inputs, attrs)
         input_ids = tuple([x.id if isinstance(x, Tensor) else NO_ID for x in inputs])
-        if not (self.active and op.differentiable) or self._tangents.keys().isdisjoint(input_ids):
+        if not (self.active and op.differentiable) or self._tracked.keys().isdisjoint(input_ids):
             return outputs
-        if outer.active():  # they may keep what a rule reads, and the caller may write to it
+        if (
+            self._backlog or outer.active()
+        ):  # they may keep what a rule reads, and the caller may write to it
             inputs = [x.copy() if type(x) is np.ndarray else x for x in inputs]
         values = tuple(map(unwrap, inputs))
         if not any([is_trainable(output.dtype) for output in outputs]):
             return outputs
         if outer.listeners or len(outputs) > 1:
+            self._catch_up()
             self._push(op, input_ids, values, outputs, attrs, outer)
         else:
-            self.record(op, input_ids, values, outputs[0], attrs)
+            nbytes = sum([getattr(x, "nbytes", 0) for x in values])
+            self.record(op, input_ids, values, outputs[0], attrs, nbytes)
         return outputs
 
     def record(
@@ -140,27 +198,34 @@ class ForwardAccumulator(Listener):
         inputs: tuple[Array, ...],
         output: Tensor,
         attrs: Attrs | None,
-        nbytes: int = 0,
+        nbytes: int,
     ) -> None:
-        """Find the tangent of an op's one result, when nobody listens outside."""
-        given, tracked, usual = [], False, True
-        for tensor_id in input_ids:
-            tangent: Array = None
-            if entry := self._tangents.get(tensor_id):
-                tangent, tracked = entry[0], True
-                if type(tangent) is not np.ndarray:
-                    tangent, usual = unwrap(tangent), usual and not isinstance(tangent, LookupError)
-            given.append(tangent)
-        if not (tracked and op.differentiable and self.active):
+        """Find or put off the tangent of an op's one result, when nobody listens outside."""
+        if not (self.active and op.differentiable) or self._tracked.keys().isdisjoint(input_ids):
             return
-        value, tangent = output._value, None
-        if usual and (short_cut := short_cut_for(op, registry.table().get(op.name))):
-            tangent = self._on_arrays.copy().run(short_cut, (*inputs, value), given, attrs or {})
-        if tangent is None:
-            return self._push(op, input_ids, inputs, (output,), attrs, current().for_arrays())
-        if tangent.shape != value.shape or tangent.dtype is not value.dtype:
-            tangent = self._on_arrays.copy().run(fitted, tangent, value)
-        self._keep(output, tangent)
+        if self._backlog:
+            with self._lock:
+                backlog = self._backlog
+                if backlog and backlog.takes(op, input_ids, inputs, output, attrs, nbytes):
+                    return
+                self._catch_up()
+        self._find(op, input_ids, inputs, output, attrs or {})
+
+    def _find(
+        self, op: Op, input_ids: tuple[int, ...], inputs: Any, output: Tensor, attrs: Attrs
+    ) -> None:
+        given, usual = [], True
+        for tensor_id in input_ids:
+            tangent = self._tangents.get(tensor_id, _NO_ENTRY)[0]
+            if tangent is not None and type(tangent) is not np.ndarray:
+                tangent, usual = unwrap(tangent), usual and not isinstance(tangent, LookupError)
+            given.append(tangent)
+        rule, values = registry.table().get(op.name), (*inputs, output._value)
+        run = _ON_ARRAYS.copy().run
+        if usual and (tangent := run(quick_tangent, op, rule, values, given, attrs)) is not None:
+            self._keep(output, tangent)
+        else:
+            self._push(op, input_ids, inputs, (output,), attrs, current().for_arrays())
 
     @unwinding
     def _push(
@@ -201,6 +266,8 @@ class ForwardAccumulator(Listener):
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         if variable in self._primals:
             self._tangents[snapshot.id] = self._primals[variable], None
+            if backlog := self._backlog:
+                backlog.add_primal(snapshot.id, self._primals[variable])
 
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
         if how == "implicit" and self.active and self.tracks(tensor):
@@ -211,8 +278,9 @@ class ForwardAccumulator(Listener):
     ) -> None:
         if name in OPS and not OPS[name].differentiable:
             return
-        entries = [self._tangents.get(x.id) for x in inputs if isinstance(x, Tensor)]
-        if any(entry and (alone or entry[1]) for entry in entries):
+        ids = {x.id for x in inputs if isinstance(x, Tensor) and x.id in self._tracked}
+        is_given = [i in self._tangents and self._tangents[i][1] is None for i in ids]
+        if ids and (alone or not all(is_given)):
             raise RuntimeError(
                 f"{name} got a tensor whose tangent another thread or task is computing. Run this "
                 "work with contextvars.copy_context().run, or pass gt.stop_gradient(t)."
@@ -253,8 +321,7 @@ def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fals
 def _has_nan(tensors: list[Tensor]) -> bool:
     if current().listeners:
         return found_nan(tensors)
-    with np.errstate(all="ignore"):
-        return any_nan(*map(unwrap, tensors))
+    return _ON_ARRAYS.copy().run(any_nan, *map(unwrap, tensors))
 
 
 def _by_tapes(f: Callable[..., Any], inputs: Any, directions: Any, tangent: Any) -> Any:

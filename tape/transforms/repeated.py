@@ -77,7 +77,7 @@ def _is_worth_compiling(tape: Tape, entries: int, limits: _Limits) -> bool:
             return False
         if op.op_name == "Recompute":
             return False
-        for x in op.inputs + op.outputs:
+        for x in op.inputs + op.outputs if limits.value < math.inf else ():
             if getattr(x, "size", 1) > limits.value:
                 return False
     return True

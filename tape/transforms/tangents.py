@@ -4,8 +4,10 @@ An op's kind says how its tangent follows from its kernel or from its gradient r
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,27 @@ from gradtape.plan import Plan
 from gradtape.saving import positions_read
 from gradtape.sweep import Sweep, as_tensors, conform
 from gradtape.tape import Tape
+
+
+def sweep_forward(plan: Plan, tangents: dict[int, Array]) -> list[Array]:
+    """The tangents of a plan's targets, from those of its sources, which are given by id."""
+    last_reader = {input_id: op for op in plan.operations for input_id in op.input_ids}
+    on_arrays = current().plain
+    for op in plan.operations:
+        given, quick = list(map(tangents.get, op.input_ids)), None
+        if False in op.needs:  # a source counts only for the ops that ran after it was watched
+            given = [x if needed else None for x, needed in zip(given, op.needs, strict=True)]
+        if all(map(operator.is_, given, repeat(None))):
+            continue
+        if on_arrays and len(op.outputs) == 1:
+            definition, rule = OPS[op.op_name], registry.lookup(op.op_name)
+            quick = quick_tangent(definition, rule, op.inputs + op.outputs, given, op.attrs)
+        found = push_forward(op, given) if quick is None else [quick]
+        tangents.update(zip(op.output_ids, found, strict=True))
+        for input_id in op.input_ids:
+            if last_reader[input_id] is op and input_id not in plan.targets:
+                tangents.pop(input_id, None)
+    return list(map(tangents.get, plan.targets))
 
 
 def push_forward(op: ForwardOperation, tangents: Sequence[Array]) -> list[Array]:
@@ -58,12 +81,22 @@ def push_forward(op: ForwardOperation, tangents: Sequence[Array]) -> list[Array]
     )
 
 
-@functools.lru_cache(1024)
-def short_cut_for(op: Op, rule: Any) -> Callable[..., Array] | None:
-    """A quick way to a built-in op's tangent on plain arrays, for the kinds that have one.
+def quick_tangent(
+    op: Op, rule: Rule | None, values: Sequence[Array], tangents: Sequence[Array], attrs: Any
+) -> Array:
+    """A built-in op's tangent on plain arrays, or None if its kind has no quick way to that.
 
-    It takes the inputs followed by the output, the tangents and the attrs. It may give None.
+    `values` are the inputs followed by the one output.
     """
+    short_cut, output = _short_cut_for(op, rule), values[-1]
+    tangent = short_cut and short_cut(values, tangents, attrs)
+    if tangent is None or (tangent.shape == output.shape and tangent.dtype is output.dtype):
+        return tangent
+    return fitted(tangent, output)
+
+
+@functools.lru_cache(1024)
+def _short_cut_for(op: Op, rule: Any) -> Callable[..., Array] | None:
     if rule is None or rule.foreign or rule.jvp or rule.backward is None:
         return None
     if hasattr(rule.backward, "formulas"):

@@ -17,7 +17,7 @@ from gradtape.plan import Plan, seeds_for
 from gradtape.tape import Tape
 from gradtape.transforms.repeated import carry_out
 from gradtape.transforms.rows import check_rows_independent
-from gradtape.transforms.tangents import push_forward
+from gradtape.transforms.tangents import sweep_forward
 from gradtape.transforms.vmap import Batcher
 
 _CHUNK_BYTES = 2 * 2**20  # for the widest value of a sweep: small enough to stay in the cache
@@ -63,26 +63,11 @@ def _by_rows(plan: Plan, target: Array, sources: Sequence[Array]) -> list[Block]
 
 
 def _by_columns(plan: Plan, targets: Sequence[Tensor], source: Tensor, index: int) -> list[Block]:
-    def sweep_forward(direction: Tensor) -> list[Array]:
-        tangents: dict[int, Array] = dict.fromkeys(plan.sources[index], direction)
-        for op in plan.operations:
-            given = [
-                tangents.get(i) if needed else None
-                for i, needed in zip(op.input_ids, op.needs, strict=True)
-            ]
-            if any([tangent is not None for tangent in given]):
-                for output_id, tangent in zip(op.output_ids, push_forward(op, given), strict=True):
-                    tangents[output_id] = tangent
-            for input_id in op.input_ids:
-                if last_reader[input_id] is op and input_id not in plan.targets:
-                    tangents.pop(input_id, None)
-        return list(map(tangents.get, plan.targets))
+    def sweep(direction: Tensor) -> list[Array]:
+        return sweep_forward(plan, dict.fromkeys(plan.sources[index], direction))
 
-    last_reader = {input_id: op for op in plan.operations for input_id in op.input_ids}
     with np.errstate(all="ignore"):
-        blocks = _over_basis(
-            plan, source, [zeros(x.shape, source.dtype) for x in targets], sweep_forward
-        )
+        blocks = _over_basis(plan, source, [zeros(x.shape, source.dtype) for x in targets], sweep)
     in_front = range(source.ndim)
     return [x if x is None else moveaxis(x, in_front, range(-source.ndim, 0)) for x in blocks]
 
