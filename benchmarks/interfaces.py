@@ -11,6 +11,7 @@ import re
 import statistics
 import tempfile
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,8 +61,10 @@ def _arrays(result: Any) -> Iterator[np.ndarray]:
 def result_of(feature: str, call: Call) -> list[list[float]]:
     """Return what must agree between libraries: the first result, or the moments of draws."""
     if not feature.startswith("random"):
+        # Libraries divide a layer's weights differently, so only the first kernel is compared.
+        arrays = islice(_arrays(call()), 1 if feature.startswith("nn.") else None)
         # A fingerprint reads every element, which for a large result takes longer than timing it.
-        return fingerprint(x[:: max(len(x) // 16, 1)] if x.ndim else x for x in _arrays(call()))
+        return fingerprint(x[:: max(len(x) // 16, 1)] if x.ndim else x for x in arrays)
     draws = [np.array(call(), float)]
     draws += [np.array(call(), float) for _ in range(_DRAWS // draws[0].size)]
     return [[np.mean(draws), np.std(draws)], list(draws[0].shape)]

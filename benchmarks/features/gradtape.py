@@ -7,6 +7,7 @@ import numpy as np
 import gradtape as gt
 from benchmarks import features
 from benchmarks.features import COMPILED, HEADS, MOMENTUM, OPS, RATE, op_loss, squares
+from gradtape.graph.hot import hot_tapes
 
 output, loss = features.model(np)
 
@@ -14,7 +15,9 @@ output, loss = features.model(np)
 def calls(data):
     """Yield each feature, way and call."""
     for group in (_ops, _variables, _transforms, _jacobians, _rules, _draws, _training, _exchange):
-        yield from group(data)
+        for each in group(data):
+            hot_tapes.clear()  # as if this were the program's only loop
+            yield each
 
 
 def _tensors(arrays):
@@ -159,7 +162,7 @@ def _training(data):
         layer = _layer(data, name)
 
         def step(x, layer=layer, variables=layer.trainable_variables):
-            return _taped(lambda _: features.layer_loss(layer(x)), variables)[0]
+            return _taped(lambda _: features.layer_loss(layer(x)), variables)
 
         yield f"nn.{name}", "no tape", partial(layer, gt.constant(x))
         yield from _eager_and_compiled(f"nn.{name}, gradient", "tape", step, gt.constant(x))

@@ -158,7 +158,8 @@ def _training(data):
         sources = list(module.parameters())
 
         def step(name=name, forward=forward, x=x, sources=sources):
-            return _first_kernel(name, grad(features.layer_loss(forward(x)), sources)[0])
+            first, *others = grad(features.layer_loss(forward(x)), sources)
+            return _first_kernel(name, first), *others
 
         frozen = _layer(data, name)
         frozen[0].requires_grad_(False)
