@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops.buffers import LARGE
-from gradtape.ops.deferred import Deferred
+from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.listeners import OPEN, current
 from gradtape.ops.op import Attrs, Op
 from gradtape.ops.tensor import NO_ID, Tensor, next_id
@@ -20,7 +20,7 @@ Runs = Callable[[Op, Sequence[Any], Attrs], Any]
 SCALARS = frozenset({bool, int, float, np.float32, np.float64, np.int64})
 COSTLY_UFUNCS = {np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, np.cosh}
 _FLOATS = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
-_READY = frozenset({Deferred, Tensor, float})
+_READY = frozenset({*PLAIN_TENSORS, float})
 _TINY = 512  # bytes of a caller's array, up to which it is quicker to copy than to ask who needs it
 _new = object.__new__
 
@@ -39,6 +39,10 @@ def _is_tiny_array(x: Any) -> bool:
     return type(x) is np.ndarray and x.nbytes < _TINY and x.dtype in _FLOATS
 
 
+def _read(x: Any) -> Any:
+    return x._read() if isinstance(x, Tensor) else x
+
+
 def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
     """The function that calls an op of one input. It falls back on `apply`."""
     kernel, light = op.kernel, _light_up_to(op)
@@ -48,7 +52,7 @@ def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
         if stack.quick != len(OPEN):
             return apply(op, (x,), attrs)
         if stack.deferral:
-            out = stack.deferral.defer(op, (x,), attrs) if type(x) is Deferred else None
+            out = stack.deferral.defer(op, (x,), attrs) if type(x) in PLAIN_TENSORS else None
             return apply(op, (x,), attrs) if out is None else out
         if type(x) is not Tensor:
             if not isinstance(x, Tensor):
@@ -80,6 +84,10 @@ def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
         if stack.quick != len(OPEN):
             return apply(op, (x, y), {})
         if stack.deferral:
+            if type(x) not in _READY:
+                x = _read(x)
+            if type(y) not in _READY:
+                y = _read(y)
             is_ready = type(x) in _READY and type(y) in _READY
             out = stack.deferral.defer(op, (x, y), {}) if is_ready else None
             return apply(op, (x, y), {}) if out is None else out

@@ -28,7 +28,7 @@ from gradtape.ops.variable import Variable
 from gradtape.tape import LEAF, Tape
 from gradtape.why_none import Wiring
 
-_new, _errstate = object.__new__, ERRSTATE.get
+_new, _errstate, _RLock = object.__new__, ERRSTATE.get, type(threading.RLock())
 
 
 def begin(site: Site, tape: Tape) -> "Deferral | None":
@@ -61,7 +61,7 @@ class Deferral:
         self._stack: Stack | None = None  # the one whose ops come here
         self._listening: list[int] = []
         self._context, self._errstate = contextvars.copy_context(), _errstate()
-        self._lock = threading.RLock()  # any thread may ask for a value
+        self._lock = _RLock()  # any thread may ask for a value
 
     def defer(self, op: Op, inputs: Sequence[Array], attrs: Attrs) -> Any:
         """An op's result, as `apply` would give it; or None if the op is to run as usual."""
@@ -88,8 +88,14 @@ class Deferral:
                 return self._run_and_learn(before, call, inputs)
             if self._is_learning or (step.checks and not _checked(op, inputs, attrs)):
                 return self._run_and_learn(before, call, inputs)
-            results = self._put_off(step)
-            return results[0] if len(results) == 1 else tuple(results)
+            if len(step.places) > 1:
+                return tuple(self._put_off(step))
+            self._steps.append(step)  # what `_put_off` does, for the usual single result
+            result = _new(Deferred)
+            result._deferral, result._place = self, step.places[0]
+            self._promised.append(weakref.ref(result))
+            self._step = step
+            return result
 
     def join(self, tape: Tape) -> None:
         """Follow a tape that has just been opened."""
