@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
@@ -19,6 +20,7 @@ from gradtape.ops.shapes import moveaxis
 from gradtape.ops.tensor import Tensor, wrap
 from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
+from gradtape.plan import seeds_for
 from gradtape.settings import settings
 from gradtape.tape import Tape
 from gradtape.transforms import repeated, tape_jacobian
@@ -68,9 +70,7 @@ class GradientTape:
                 caller = sys._getframe(1)
                 self._site = caller.f_code.co_filename, caller.f_code.co_firstlineno, caller.f_lasti
             if site := hot_tapes.sites.get(self._site):
-                from gradtape.graph.deferral import begin
-
-                deferral = begin(site, tape)
+                deferral = _deferral_module().begin(site, tape)
         tape.open()
         self._inside = self._was_entered = True
         if deferral and not self.debug:
@@ -85,7 +85,7 @@ class GradientTape:
 
     def __del__(self) -> None:
         # Recorded tensors refer to the inner tape, and may outlive this one.
-        if tape := vars(self).get("_recorder"):
+        if tape := getattr(self, "_recorder", None):
             if self._inside or tape.active:
                 tape.close()
             if deferral := tape.deferral:
@@ -149,9 +149,8 @@ class GradientTape:
         the target gets None, zeros or an error that says why, by `unconnected_gradients`.
         """
         targets, leaves = self._checked("gradient", target, sources, unconnected_gradients)
-        seeds = seed_leaves(target, targets, output_gradients)
-        given = output_gradients is not None
-        gradients = self._spend(_gradients, targets, leaves, seeds, given, self._site)
+        seeds = [] if output_gradients is None else seed_leaves(target, targets, output_gradients)
+        gradients = self._spend(_gradients, targets, leaves, seeds, self._site)
         for i, gradient in enumerate(gradients):
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)
@@ -358,21 +357,26 @@ class GradientTape:
         return wrap(zeros(leading + source.shape, source.dtype)) if mode == "zero" else None
 
 
+@cache
+def _deferral_module() -> Any:
+    return import_module("gradtape.graph.deferral")  # only a hot loop needs the compiler
+
+
 def _gradients(
     tape: Tape,
     targets: list[Tensor],
     sources: list[Tensor],
-    seeds: list[Tensor],
-    given: bool,
+    given: list[Tensor],
     site: Any,
 ) -> list[Tensor | None]:
     def compute() -> list[Tensor | None]:
+        seeds = given or seeds_for(targets, None)
         if settings.hot_tapes and may_be_hot(tape):
-            return hot_tapes.gradients(tape, targets, sources, seeds, given, site=site)
+            return hot_tapes.gradients(tape, targets, sources, seeds, bool(given), site=site)
         if not given and (found := repeated.per_example_gradients(tape, targets, sources, seeds)):
             return found
         return tape.backward(tape.plan(targets, sources), seeds)
 
     if deferral := tape.deferral:
-        return deferral.gradients(tape, targets, sources, seeds if given else [], compute)  # type: ignore[no-any-return]
+        return deferral.gradients(tape, targets, sources, given, compute)  # type: ignore[no-any-return]
     return compute()

@@ -1,16 +1,16 @@
 """`Ending`: the last step of a script, where all its calls become one program."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gradtape.graph import hot
-from gradtape.graph.operands import Operands
+from gradtape.graph.backlog import Backlog
 from gradtape.graph.outline import Structure
 from gradtape.graph.program import Program
-from gradtape.graph.script import Step, new_inputs
+from gradtape.graph.script import Call, Step
 from gradtape.graph.trace import Trace
-from gradtape.ops.deferred import Deferred
+from gradtape.ops.deferred import Deferred, Place
 from gradtape.ops.number import Number
 from gradtape.ops.tensor import Tensor, next_id
 from gradtape.tape import Tape
@@ -22,42 +22,37 @@ class Ending(Step):
 
     __slots__ = ("_ids", "_wirings", "structure")
 
-    def __init__(self, call: list[Any]) -> None:
+    def __init__(self, call: Call) -> None:
         super().__init__(call)
         # Some sightings went into noticing the loop, and one into learning its script.
         self.structure = Structure(None, max(1, hot.REPEATS - hot.SIGHTINGS_TO_DEFER - 1))
 
-    def replay(self, operands: Operands, waiting: list[Deferred]) -> Callable[..., Wiring] | None:
+    def replay(self, backlog: Backlog, waiting: list[Deferred]) -> Callable[..., Wiring] | None:
         """Give the results their values, if there is a program and it holds for these inputs.
 
         The tapes then have no records. What is returned tells how one of them would be wired.
         """
-        values = hot.hot_tapes.replay(self.structure, operands.inputs)
+        values = hot.hot_tapes.replay(self.structure, backlog.operands.inputs)
         if values is None:
             return None
-        ids = list(operands.known)
+        ids = list(backlog.operands.known)
         for x, value in zip(waiting, values, strict=True):
-            ids.append(next_id())
-            x.become(value, ids[-1])
+            ids.append(tensor_id := next_id())
+            x.become(value, tensor_id)
         return functools.partial(_wiring, self._wirings, self._ids, ids)
 
-    def compile(
-        self,
-        steps: Sequence[Step],
-        operands: Operands,
-        waiting: list[Deferred],
-        tapes: list[Tape],
-        perform: Callable[..., None],
-    ) -> None:
-        """Have `perform(inputs, listener)` make the calls under a trace, and keep the program."""
-        trace, inputs, positions, ids = Trace(), list(operands.inputs), [], list(operands.known)
-        for position, description in enumerate(new_inputs(steps)):
-            if description in (int, float):
+    def compile(self, backlog: Backlog, waiting: list[Deferred], tapes: list[Tape]) -> None:
+        """Make the calls under a trace, and keep the program."""
+        inputs, ids = list(backlog.operands.inputs), list(backlog.operands.known)
+        trace, positions = Trace(), []
+        new = [x for step in backlog.steps for x in step.operands if type(x) not in (Place, int)]
+        for position, description in enumerate(new):
+            if description is int or description is float:
                 inputs[position] = Number(inputs[position])
             if type(x := inputs[position]) in (Tensor, Number):
                 trace.add_input(x.id, x._value)
                 positions.append(position)
-        perform(inputs, trace)
+        backlog.perform(tapes, inputs, trace)
         if trace.doubt or trace.reads or trace.writes:
             return
         self._ids, self._wirings = ids + [x.id for x in waiting], list(map(Wiring, tapes))

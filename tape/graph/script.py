@@ -4,41 +4,30 @@ They share their beginnings, so they form a tree. A step says what was called, a
 operands. Whoever makes the same calls gets results of the same shapes and dtypes.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradtape.ops.deferred import Place
-from gradtape.ops.dispatch import hand_to
-from gradtape.ops.listeners import OPEN, STACK, Listener, Stack, current
 from gradtape.ops.op import Array, Op, accepts_all
 from gradtape.ops.tensor import Tensor
-from gradtape.plan import seeds_for
-from gradtape.tape import Tape
 
-# [action, settings, *operands]. An action is an op with its attrs, or one of the names below.
-# An operand is the Place of an earlier result, or the position of an earlier input. Anything else
-# describes a new input.
+# [action, settings, scene, *operands]. An action is an op with its attrs, or one of the names
+# below. An operand is the Place of an earlier result, or the position of an earlier input. Anything
+# else describes a new input.
 Call: TypeAlias = list[Any]
-LISTEN = "listen"  # settings: the numbers of the tapes that record from here on
+# The numbers of the tapes that record, and np.errstate if that has changed since the first began.
+Scene: TypeAlias = tuple[tuple[int, ...], Any]
 WATCH = "watch"  # settings: the number of the tape
-ERRSTATE = "errstate"  # settings: those of np.seterr
-GRADIENT = "gradient"  # settings: a Request. The operands are targets, sources and any seeds
+# Its settings: the number of the tape, how many targets and sources there are, and the positions of
+# the inputs that the tape watches. Its operands: the targets, the sources and any seeds.
+GRADIENT = "gradient"
 END = "end"
 
 _BRANCHES, _STEPS = 32, 100_000  # how many are remembered: after one step, and in one tree
 _PATIENCE = 12  # misses, before a site rests
 _FIRST_REST = 50  # tapes
-
-
-class Request(NamedTuple):
-    """What was asked of `tape.gradient`, apart from the tensors."""
-
-    tape: int
-    targets: int
-    sources: int
-    watched: list[int]  # the position of each input that the tape watches
 
 
 class Step:
@@ -50,7 +39,15 @@ class Step:
         self.call, self.places = call, tuple(places)
         self.after: tuple[Any, ...] = ()
         # Whether some indices or labels would make the op raise.
-        self.checks = len(call) > 3 and getattr(call[0], "check", None) not in (None, accepts_all)
+        self.checks = len(call) > 4 and getattr(call[0], "check", None) not in (None, accepts_all)
+
+    @property
+    def scene(self) -> Scene:
+        return self.call[2]  # type: ignore[no-any-return]
+
+    @property
+    def operands(self) -> list[Any]:
+        return self.call[3:]
 
     def followed_by(self, call: Call) -> Any:
         """The step for this call, if it has come next before."""
@@ -107,71 +104,3 @@ def may_wait(op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> bool
     if op.kind == "elementwise" and outputs[0].dtype.kind in "iu":
         return False  # a Python int may not fit, or an exponent be negative
     return op.kind != "other" and not op.stateful
-
-
-def new_inputs(steps: Sequence[Step]) -> Iterator[Any]:
-    """How the steps describe each of their inputs, in order."""
-    return (x for step in steps for x in step.call[2:] if type(x) not in (Place, int))
-
-
-def perform(
-    steps: Sequence[Step],
-    inputs: Sequence[Any],
-    tapes: Sequence[Tape],
-    wanted: Collection[Place],
-    outermost: tuple[Listener, ...] = (),
-) -> dict[Place, Tensor]:
-    """Make the calls for real, so that the tapes record them. Run this in a context of its own."""
-    results: dict[Place, Any] = {}
-    last_reader = {x: step for step in steps for x in step.call[2:] if type(x) is Place}
-    unread = iter(inputs)
-    tapes = list(map(_Recording, tapes))
-    for step in steps:
-        action, settings, *parts = step.call
-        operands = [
-            results[x] if type(x) is Place else inputs[x] if type(x) is int else next(unread)
-            for x in parts
-        ]
-        outputs = _make_call(action, settings, operands, tapes, outermost)
-        for place, output in zip(step.places, outputs, strict=True):
-            if place and (place in last_reader or place in wanted):
-                results[place] = output
-        for x in parts:  # let each result die when it would have
-            if type(x) is Place and last_reader[x] is step and x not in wanted:
-                results.pop(x, None)
-    return results
-
-
-class _Recording(Tape):
-    """Another face of a tape. It records, though the tape itself may be closed by now."""
-
-    def __init__(self, tape: Tape) -> None:
-        self.__dict__ = tape.__dict__
-
-    @property
-    def active(self) -> bool:  # type: ignore[override]
-        return True
-
-
-def _make_call(
-    action: Op | str,
-    settings: Any,
-    operands: list[Any],
-    tapes: Sequence[Tape],
-    outermost: tuple[Listener, ...],
-) -> Sequence[Tensor | None]:
-    if isinstance(action, Op):
-        return hand_to(current(), action, operands, settings)
-    if action == GRADIENT:
-        tape: Tape = tapes[settings.tape]
-        split = settings.targets + settings.sources
-        targets, sources = operands[: settings.targets], operands[settings.targets : split]
-        seeds = seeds_for(targets, operands[split:])
-        return tape.backward(tape.plan(targets, sources), seeds)
-    if action == LISTEN:
-        STACK.set(Stack((*outermost, *[tapes[number] for number in settings]), tuple(OPEN)))
-    elif action == WATCH:
-        tapes[settings].watch(*operands)
-    else:
-        np.seterr(**settings)
-    return ()

@@ -1,0 +1,103 @@
+"""`Backlog`: the calls that a hot loop has put off, and how to make them after all."""
+
+import contextvars
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradtape.graph.operands import Operands
+from gradtape.graph.script import GRADIENT, Step
+from gradtape.ops.deferred import Deferred, Place
+from gradtape.ops.dispatch import hand_to
+from gradtape.ops.listeners import OPEN, STACK, Listener, Stack, current
+from gradtape.ops.op import Op
+from gradtape.ops.tensor import Tensor
+from gradtape.tape import Tape
+
+
+class Backlog:
+    """Some steps of a script, what they read, and the tensors that wait for their results."""
+
+    def __init__(self) -> None:
+        self._context = contextvars.copy_context()  # that of the calls, whoever asks later
+        self._results: dict[Place, Tensor] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of everything."""
+        self.steps: list[Step] = []
+        self.operands = Operands()
+        self.promised: list[weakref.ref[Deferred]] = []
+
+    def waiting(self) -> list[Deferred]:
+        """The results that somebody holds, and that have no value yet."""
+        return [x for ref in self.promised if type(x := ref()) is Deferred]
+
+    def perform(self, tapes: list[Tape], inputs: Sequence[Any] = (), *outermost: Listener) -> None:
+        """Make the calls one by one, so that the tapes record them and the results get values."""
+        waiting = self.waiting()
+        if self.steps:
+            # A watch among these calls comes at its proper time, so none may count as late.
+            last_read, self.operands.last_read = self.operands.last_read, {}
+            job = tapes, inputs or self.operands.inputs, {x._place for x in waiting}, outermost
+            self._results, self.steps = self._context.copy().run(self._make_calls, *job), []
+            self.operands.last_read = last_read
+        for x in waiting:  # after an interrupt, the next call carries on here
+            twin = self._results[x._place]
+            self.operands.known.setdefault(twin.id, x._place)
+            x.become(twin._value, twin.id, twin)
+        self.promised, self._results = [], {}
+
+    def _make_calls(
+        self,
+        tapes: list[Tape],
+        inputs: Sequence[Any],
+        wanted: set[Place],
+        outermost: tuple[Listener, ...],
+    ) -> dict[Place, Tensor]:
+        results: dict[Place, Any] = {}
+        last_reader = {x: step for step in self.steps for x in step.operands if type(x) is Place}
+        tapes, unread = list(map(_Recording, tapes)), iter(inputs)
+        scene = None
+        for step in self.steps:
+            if step.scene != scene:
+                numbers, errstate = scene = step.scene
+                STACK.set(Stack((*outermost, *[tapes[n] for n in numbers]), tuple(OPEN)))
+                np.seterr(**errstate)
+            operands = [
+                results[x] if type(x) is Place else inputs[x] if type(x) is int else next(unread)
+                for x in step.operands
+            ]
+            for place, output in zip(step.places, _call(step, operands, tapes), strict=True):
+                if place and (place in last_reader or place in wanted):
+                    results[place] = output
+            for x in step.operands:  # let each result die when it would have
+                if type(x) is Place and last_reader[x] is step and x not in wanted:
+                    results.pop(x, None)
+        return results
+
+
+class _Recording(Tape):
+    """Another face of a tape. It records, though the tape itself may be closed by now."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.__dict__ = tape.__dict__
+
+    @property
+    def active(self) -> bool:  # type: ignore[override]
+        return True
+
+
+def _call(step: Step, operands: list[Any], tapes: list[Tape]) -> Sequence[Tensor | None]:
+    action, settings = step.call[:2]
+    if isinstance(action, Op):
+        return hand_to(current(), action, operands, settings)
+    if action is not GRADIENT:
+        tapes[settings].watch(*operands)
+        return ()
+    number, targets, sources, _ = settings
+    ends = targets + sources
+    tape: Tape = tapes[number]
+    return tape.compute_gradient(operands[:targets], operands[targets:ends], operands[ends:])
