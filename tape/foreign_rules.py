@@ -1,6 +1,7 @@
 """Running a rule from outside the library: guard what goes in, and check what comes out."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,14 @@ import numpy as np
 from gradtape.gradients.registry import OPAQUE_RULE, Rule
 from gradtape.ops.dispatch import Relay, apply
 from gradtape.ops.listeners import Exit, current, using
-from gradtape.ops.op import OPS, Array, Op
-from gradtape.ops.operation import ForwardOperation, Unsaved, unsaved
+from gradtape.ops.op import OPS, Array, Attrs, Op
+from gradtape.ops.operation import NO_ATTRS, ForwardOperation, Unsaved, unsaved
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, read_only, wrap
 from gradtape.ops.values import as_tensor, zeros
+
+# The attrs of a hot tape's `custom_gradient` records, in order. Each call brings a new rule in
+# them, so the compiled pass knows a rule only by its place here.
+CUSTOM_CALLS: ContextVar[Sequence[Attrs]] = ContextVar("custom_calls", default=())
 
 
 def run_foreign_rule(
@@ -63,13 +68,18 @@ def as_opaque_op(
     A gradient of None becomes zeros. With `keep_none` it stays None, and the op refuses a later
     run in which the rule gives other inputs a gradient.
     """
-    values = [*op.inputs, *op.outputs, *upstreams]
+    places = [i for i, attrs in enumerate(CUSTOM_CALLS.get()) if attrs is op.attrs]
+    is_hot_call = keep_none and bool(places)
+    values = [*op.inputs, *op.outputs]
+    if is_hot_call:  # whose rule holds the values that it needs
+        values = [unsaved(x.shape, x.dtype) for x in values]
+    values += upstreams
     present = [i for i, x in enumerate(values) if x is not None and type(x) is not Unsaved]
     wanted = [i for i, needed in enumerate(op.needs) if needed]
     inputs_end, outputs_end = len(op.inputs), len(op.inputs) + len(op.outputs)
     # The kernel may outlive this pass, so it must not hold on to the values.
     gaps = [x if type(x) is Unsaved else None for x in values]
-    record = op._replace(inputs=(), outputs=())
+    record = op._replace(inputs=(), outputs=(), attrs=NO_ATTRS if is_hot_call else op.attrs)
     given: dict[int, bool] = {}
 
     def kernel(*arrays: Array) -> tuple[Array, ...]:
@@ -77,19 +87,20 @@ def as_opaque_op(
         for i, array in zip(present, arrays, strict=True):
             filled[i] = array
         inputs, outputs = tuple(filled[:inputs_end]), tuple(filled[inputs_end:outputs_end])
-        plain = ForwardOperation(record.op_name, inputs, outputs, *record[3:])
+        attrs = CUSTOM_CALLS.get()[places[0]] if is_hot_call else record.attrs
+        plain = ForwardOperation(record.op_name, inputs, outputs, attrs, *record[4:])
         with using(current().for_arrays()):
             gradients = _on_arrays(plain, rule, filled[outputs_end:])
         for i in wanted if keep_none else ():
             if given.setdefault(i, gradients[i] is not None) != (gradients[i] is not None):
-                raise LookupError(f"The gradient rule of {_name(record)} gives None only at times.")
+                raise LookupError(f"The gradient rule of {_name(plain)} gives None only at times.")
         return tuple(
             zeros(filled[i].shape, filled[i].dtype) if gradients[i] is None else gradients[i]
             for i in wanted
         )
 
     # A custom_gradient's rule is a closure, with inputs that are hidden from this op.
-    name, is_closure = _name(op) + OPAQUE_RULE, "rule" in op.attrs
+    name, is_closure = _name(op) + OPAQUE_RULE, "rule" in op.attrs and not is_hot_call
     forms = [unsaved(values[i].shape, values[i].dtype) for i in wanted]
     opaque = Op(name, kernel, shape=lambda *_: forms, foreign=True, stateful=is_closure)
     results = apply(opaque, [values[i] for i in present], {})

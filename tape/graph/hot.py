@@ -4,6 +4,7 @@ The forward pass is real Python every time, so nothing can go stale. Two tapes w
 structure have the same backward pass, and differ only in the values that it reads.
 """
 
+import contextvars
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from gradtape.discarded import OBSERVERS
+from gradtape.foreign_rules import CUSTOM_CALLS
 from gradtape.graph.outline import BackwardPass, Outline, Producers, Structure, form_of
 from gradtape.graph.picking import picker
 from gradtape.ops.listeners import current
@@ -83,15 +85,27 @@ class HotTapes:
             self._ops.note_step(was_hot=False)
         if structure and outline:
             structure.sightings += 1
-            if site and structure.sightings >= SIGHTINGS_TO_DEFER and site not in self.sites:
-                self._add_site(site, values)
-            if (results := self.replay(structure, values)) is not None:
-                found = map(wrap, results)
-                return [next(found) if connected else None for connected in structure.connected]
-            if structure.is_due() and _saved_bytes(values) <= HEAVIEST:
-                job = BackwardPass(tape, producers, values, targets, sources, seeds, given, work)
-                return self._compile(job, structure, outline)
+            job = BackwardPass(tape, producers, values, targets, sources, seeds, given, work)
+            if outline.custom_calls:
+                records, context = list(producers.values()), contextvars.copy_context()
+                context.run(CUSTOM_CALLS.set, [records[i].attrs for i in outline.custom_calls])
+                found = context.run(self._serve, job, structure, outline)
+            else:
+                if site and structure.sightings >= SIGHTINGS_TO_DEFER and site not in self.sites:
+                    self._add_site(site, values)
+                found = self._serve(job, structure, outline)
+            if found is not None:
+                return found
         return (work or tape.backward)(tape.plan(targets, sources), seeds)
+
+    def _serve(self, job: BackwardPass, structure: Structure, outline: Outline) -> Gradients | None:
+        """The gradients, if the structure has a program that holds, or is due for one."""
+        if (results := self.replay(structure, job.values)) is not None:
+            found = map(wrap, results)
+            return [next(found) if connected else None for connected in structure.connected]
+        if structure.is_due() and _saved_bytes(job.values) <= HEAVIEST:
+            return self._compile(job, structure, outline)
+        return None
 
     def replay(self, structure: Structure, values: list[Any]) -> list[Any] | None:
         """The results of a structure's program, if it has one and that holds for these values."""
@@ -152,8 +166,8 @@ class HotTapes:
         values = [*chain.from_iterable(inputs), *chain.from_iterable(outputs)]
         key = names, wiring, tuple(map(len, inputs)), len(values), ends, task
         values += [seed._value for seed in seeds]
-        if "CustomGradient" in names or "Recompute" in names or None in ends[0]:
-            return None, None, []  # its rule is a new function every time
+        if "Recompute" in names or None in ends[0]:
+            return None, None, []  # its rule is a backward pass of its own, which may be hot
 
         with self._lock:
             outline = _recall(

@@ -79,8 +79,10 @@ class Outline:
         unsure = [len(wiring) + i for i, op in enumerate(makers) if _shape_may_differ(op)]
         self._arrays = picker([*[i for i in outside if i not in numbers], *unsure])
         self._numbers, self._exponents = picker(sorted(numbers)), picker(exponents)
-        self.attrs = picker([i for i, op in enumerate(records) if op.attrs or _is_foreign(op)])
-        self.users_attrs = picker([i for i, op in enumerate(records) if _is_foreign(op)])
+        self.custom_calls = [i for i, op in enumerate(records) if op.op_name == "CustomGradient"]
+        others = [(i, op) for i, op in enumerate(records) if op.op_name != "CustomGradient"]
+        self.attrs = picker([i for i, op in others if op.attrs or _is_foreign(op)])
+        self.users_attrs = picker([i for i, op in others if _is_foreign(op)])
         self.structures: OrderedDict[Any, Structure] = OrderedDict()
 
     def forms(self, values: list[Any]) -> Any:

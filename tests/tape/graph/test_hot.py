@@ -126,6 +126,29 @@ def test_a_users_rule_is_called_every_time_and_may_keep_its_arguments(size):
     assert [grad[0] for grad in seen] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_each_call_of_a_custom_gradient_brings_its_own_rule_and_is_then_let_go(size):
+    seen, rules = [], []
+
+    @gt.custom_gradient
+    def with_slope(x, slope):
+        def rule(upstream):
+            seen.append(upstream)
+            return upstream * slope * x
+
+        rules.append(weakref.ref(rule))
+        return x + 0, rule
+
+    with hot_runs() as runs:
+        for n in range(1, 7):
+            step = gradient_of(lambda x, n=n: with_slope(2 * x, n) * n + with_slope(x, 10 * n) * 7)
+            np.testing.assert_array_equal(step(np.full(size, 3.0))[0], 12 * n * n + 210 * n)
+    assert runs == [True] * 4
+    assert [x[0] for x in seen] == [x for n in range(1, 7) for x in (7, n)]
+    gc.collect()
+    assert not any(rule() for rule in rules)
+
+
 def test_a_users_rule_may_give_none_now_and_then():
     op = new_op(lambda x: x + 0, lambda op, grad: grad if op.inputs[0] > 0 else None)
     with hot_runs() as runs:
