@@ -20,32 +20,35 @@ _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487
 
 
 def _series(x: Lanes, coefficients: Sequence[float]) -> Lanes:
-    total = x.match(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = total.times_plus(x, coefficient)
+    """A polynomial, taken two terms at a time so that fewer steps wait for each other."""
+    pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]
+    *terms, total = [x.times_plus(p[1], p[0]) if len(p) == 2 else x.match(p[0]) for p in pairs]
+    square = x * x
+    for term in reversed(terms):
+        total = total.times_plus(square, term)
     return total
 
 
-def _reduced(x: Lanes, period: Fraction, parts: int) -> tuple[Lanes, Lanes]:
-    """The integer n and the remainder r for which x = n * period + r, with r as small as can be."""
+def _reduced(x: Lanes, period: Fraction, parts: int, bias: int = 0) -> tuple[Lanes, Lanes]:
+    """For x = n * period + r with the smallest r: an integer whose low bits are n + bias, and r."""
     # Adding this constant rounds to a whole number, and leaves that number in the low bits.
-    shifter = x.match(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    shifter = x.match(1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias)
     shifted = x.times_plus(float(1 / period), shifter)
     n, left = shifted - shifter, period
     for _ in range(parts):  # the period has more digits than one float holds
         part = float(x.dtype.type(left))
         x, left = n.intrinsic("fma", -part, x), left - Fraction(part)
-    return shifted.as_bits() - shifter.as_bits(), x
+    return shifted.as_bits(), x
 
 
-def _two_to(n: Lanes) -> Lanes:
-    info = np.finfo(f"f{n.dtype.itemsize}")
-    return ((n + (info.maxexp - 1)) << info.nmant).as_bits()
+def _as_exponent(bits: Lanes) -> Lanes:
+    """The power of two whose exponent field holds the low bits of some integers."""
+    return (bits << np.finfo(f"f{bits.dtype.itemsize}").nmant).as_bits()
 
 
-def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
-    """n and p for which exp(x) = 2**n * (1 + p)."""
-    n, r = _reduced(x, _LN2, parts=2)
+def _exp_parts(x: Lanes, factors: int) -> tuple[Lanes, Lanes]:
+    """For exp(x) = 2**n * (1 + p): n plus the exponent bias of so many factors, and p."""
+    n, r = _reduced(x, _LN2, parts=2, bias=factors * (np.finfo(x.dtype).maxexp - 1))
     terms = range(2, 14 if x.dtype == FLOAT64 else 8)
     return n, (r * r).times_plus(_series(r, [1 / math.factorial(k) for k in terms]), r)
 
@@ -55,15 +58,16 @@ def exp(x: Lanes) -> Lanes:
     info = np.finfo(x.dtype)
     vanishes = x < (info.minexp - info.nmant - 2) * math.log(2)
     top = (info.maxexp + 1) * math.log(2)
-    n, p = _exp_parts(vanishes.select(0, (x > top).select(top, x)))
-    # In two steps, since 2**n alone may be out of range where the result is not.
-    half = (n.cast(INT32) >> 1).cast(n.dtype)
-    return vanishes.select(0, (p + 1) * _two_to(half) * _two_to(n - half))
+    # In two factors, since 2**n alone may be out of range where the result is not.
+    n, p = _exp_parts((x > top).select(top, x), factors=2)
+    half = n >> 1
+    first, second = _as_exponent(half), _as_exponent(n - half)
+    return vanishes.select(0, first.times_plus(p, first) * second)
 
 
 def _moderate_expm1(x: Lanes) -> Lanes:
-    n, p = _exp_parts(x)
-    scale = _two_to(n)
+    n, p = _exp_parts(x, factors=1)
+    scale = _as_exponent(n)
     return scale.times_plus(p, scale - 1)
 
 
@@ -113,8 +117,8 @@ def log1p(x: Lanes) -> Lanes:
 
 
 def _sine(x: Lanes, quarter_turns: int, name: str) -> Lanes:
-    n, r = _reduced(x, _HALF_PI, parts=3)
-    n, z = n + quarter_turns, r * r
+    n, r = _reduced(x, _HALF_PI, parts=3, bias=quarter_turns)
+    z = r * r
     terms = range(1, 9 if x.dtype == FLOAT64 else 6)
     odd = _series(z, [(-1) ** k / math.factorial(2 * k + 1) for k in terms])
     even = _series(z, [(-1) ** k / math.factorial(2 * k) for k in terms])

@@ -12,8 +12,10 @@ from gradtape.graph.native.machine import Kernel
 from gradtape.ops.op import Shape
 from gradtape.ops.reductions import reduced_shape
 
-_TASK_WORK = 40_000  # half the simple operations in one task, which takes a few microseconds
+_TASK_WORK = 300_000  # simple operations in one task, which takes some microseconds
+_SHARED_WORK = 400_000  # below which one thread does better alone
 _MOST_TASKS = 64
+_LARGE = 40_000  # elements
 _LONG, _LONGEST = 32, 96  # nodes in a loop
 _STREAMS = 16  # large arrays that one loop reads; they all have to be in memory until it runs
 _RUN = 1024  # terms that one float32 total may take before rounding shows
@@ -46,7 +48,7 @@ class Loop:
         into equal pieces, which share one kernel.
         """
         length = len(self.registers)
-        if len(self._views) >= _STREAMS and math.prod(self.shape) >= _TASK_WORK:
+        if len(self._views) >= _STREAMS and math.prod(self.shape) >= _LARGE:
             return True
         return length >= _LONGEST or (length >= _LONG and next_op is self.first_op)
 
@@ -124,9 +126,9 @@ class Loop:
             [8 if name in COSTLY else 1 for name, _, _ in self._body if name != "constant"]
         )
         work = math.prod(shape[:-1]) * max(shape[-1], 8) * cost
-        tasks = min(_MOST_TASKS, work // (2 * _TASK_WORK))
-        if tasks < 4:
+        if work < _SHARED_WORK:
             return shape[0]
+        tasks = min(_MOST_TASKS, 2 * ceil_div(work, 2 * _TASK_WORK))
         unit = 64 if len(shape) == 1 else 1  # whole vectors
         return ceil_div(shape[0], tasks * unit) * unit
 

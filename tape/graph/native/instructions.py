@@ -13,11 +13,11 @@ from gradtape.graph.native.ir import BOOL, INT32, INT64, TYPES, DType
 
 
 def _maximum(a: Any, b: Any) -> Any:
-    return ((a > b) | a.differs(a)).select(a, b)  # a NaN on either side is passed on
+    return a.differs(a).select(a, (a > b).select(a, b))  # a NaN on either side is passed on
 
 
 def _minimum(a: Any, b: Any) -> Any:
-    return ((a < b) | a.differs(a)).select(a, b)
+    return a.differs(a).select(a, (a < b).select(a, b))
 
 
 def _intrinsic(name: str) -> Callable[..., Any]:

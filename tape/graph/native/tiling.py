@@ -16,7 +16,7 @@ _PANEL_BYTES = 64 * 1024  # of one piece
 _CACHE_BYTES = 32 * 1024
 _BLOCK_ROWS = 400  # which share the cost of packing a panel
 _TASKS = 24  # enough for the threads to finish at about the same time
-_TASK_WORK = 100_000  # multiplications that a thread takes at a time
+_TASK_WORK = 400_000  # multiplications that a thread takes at a time
 _SHARED_WORK = 600_000  # multiplications, below which one thread does better alone
 
 # Runs a kernel on a view, unless it has run before, and gives the result.
@@ -48,8 +48,8 @@ def contraction(
             a, steps, tile_stride = _packed(a, strip, rows[0].length, levels, pack)
             inner = [x._replace(a=step) for x, step in zip(inner, steps, strict=True)]
 
-    work = math.prod(result.shape) * depth
-    wanted = 1 if work < _SHARED_WORK else min(_TASKS, work // _TASK_WORK)
+    work = turns(outer) * tiles * max(height, 4) * columns * depth  # a low tile waits for memory
+    wanted = 1 if work < _SHARED_WORK else min(_TASKS, 2 * ceil_div(work, 2 * _TASK_WORK))
     parts = ceil_div(2 * wanted, turns(outer) * blocks * panels) if depth > _DEPTH else 1
     # A low tile does little with each row of the panel, so that must come from the nearest cache.
     longest = min(_DEPTH, (_PANEL_BYTES if height > 3 else _CACHE_BYTES) // panel.row_bytes)
@@ -81,7 +81,7 @@ def contraction(
         (tile_stride, panel_stride),
     )
     tasks = math.prod(kernel.counts)
-    grain = tasks if wanted == 1 else max(1, tasks * _TASK_WORK // work)
+    grain = tasks if wanted == 1 else ceil_div(tasks, 2 * ceil_div(work, 2 * _TASK_WORK))
     launch = Launch(kernel, [a, b, total], tasks, grain)
     return [launch, *combined_rows(total, "Add", result)] if parts > 1 else [launch]
 
