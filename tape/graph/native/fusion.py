@@ -13,8 +13,9 @@ from gradtape.ops.op import Shape
 from gradtape.ops.reductions import reduced_shape
 
 _TASK_WORK = 300_000  # simple operations in one task, which takes some microseconds
-_SHARED_WORK = 400_000  # below which one thread does better alone
+_SHARED_WORK = 100_000  # below which one thread does better alone
 _MOST_TASKS = 64
+_APART = 256  # bytes between the totals of two tasks, so that their threads share no cache line
 _LARGE = 40_000  # elements
 _LONG, _LONGEST = 32, 96  # nodes in a loop
 _STREAMS = 16  # large arrays that one loop reads; they all have to be in memory until it runs
@@ -164,7 +165,9 @@ def _as_one_row(view: View) -> View:
 
 def _partial_totals(result: View, total: Operand, parts: int, widen: bool) -> tuple[View, Operand]:
     """A row of totals for each part, to stand in for a result. `widen` makes them float64."""
-    partial = View.fresh((parts, result.shape[1]), FLOAT64 if widen else total.dtype)
+    size, dtype = result.shape[1], FLOAT64 if widen else total.dtype
+    apart = _APART // dtype.itemsize if parts > 1 else 0
+    partial = View.fresh((parts, size + apart), dtype)._replace(shape=(parts, size))
     strides = tuple([2 * stride for stride in total.strides]) if widen else total.strides
     task_stride = partial.strides[0] if parts > 1 else 0
     return partial, Operand(partial.dtype, strides, None, task_stride)

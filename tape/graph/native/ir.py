@@ -288,6 +288,7 @@ class Vector:
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
     __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
     __gt__, __ge__ = _comparison("ogt", "sgt"), _comparison("oge", "sge")
+    within = _comparison("", "ult")  # whether an integer is in `range(other)`
     equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
 
     def __neg__(self) -> Any:

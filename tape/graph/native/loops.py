@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gradtape.graph.native.instructions import input_dtypes, neutral, vector_code
-from gradtape.graph.native.ir import BOOL, INT32, INT64, Code, DType, Vector
+from gradtape.graph.native.ir import INT32, INT64, Code, DType, Vector
 from gradtape.graph.native.machine import VECTOR_BYTES
 from gradtape.ops.op import Shape
 
@@ -171,16 +171,12 @@ class LoopKernel(NamedTuple):
         self, code: Code, window: tuple[tuple[int, int], ...], indices: list[Any]
     ) -> Vector:
         """Which lanes fall within an operand's window."""
-        inside: Any = code.constant(True, BOOL, 1)
-        for level, (index, (low, high)) in enumerate(zip(indices, window, strict=True)):
-            position, is_last = code.splat(index, INT64, 1), level == len(window) - 1
-            if is_last:
-                inside = inside.shuffled([0] * self.lanes)
-                dtype = INT32 if self.shape[level] < 2**30 else INT64
-                position = position.cast(dtype).shuffled([0] * self.lanes)
-                position += code.counting(self.lanes).cast(dtype)
-            if low:
-                inside = inside & (position >= low)
-            if high < self.shape[level] or (is_last and high % self.lanes):
-                inside = inside & (position < high)
-        return inside  # type: ignore[no-any-return]
+        *outer, (low, high) = window
+        dtype = INT32 if self.shape[-1] < 2**30 else INT64
+        width = code.constant(high - low, dtype, 1)  # or 0, if the whole row is outside
+        for index, (start, stop), length in zip(indices, outer, self.shape, strict=False):
+            if (start, stop) != (0, length):
+                width = (code.splat(index, INT64, 1) - start).within(stop - start).select(width, 0)
+        first = (code.splat(indices[-1], INT64, 1) - low).cast(dtype)
+        first, width = (x.shuffled([0] * self.lanes) for x in (first, width))
+        return (first + code.counting(self.lanes).cast(dtype)).within(width)  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.graph.native.extra_ops import CONTRACT, PLACE, WINDOWS
+from gradtape.graph.native.extra_ops import CONTRACT, WINDOWS
 from gradtape.ops.convolution import output_size
 from gradtape.ops.dispatch import apply
 from gradtape.ops.op import Array, Shape
@@ -43,12 +43,15 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _patches(x: Array, window: Shape, stride: Shape, padding: Any, dilation: Shape) -> Array:
-    (top, bottom), (left, right) = padding
     count, height, width, channels = x.shape
     size = output_size((height, width), window, stride, padding, dilation)
-    if top or bottom or left or right:
-        shape = count, top + height + bottom, left + width + right, channels
-        x = apply(PLACE, (x,), {"shape": shape, "corner": (0, top, left, 0)}) + 0.0
+    for axis in (2, 1):  # as a join, so that `x` can be computed straight into its place
+        before, after = (
+            np.broadcast_to(x.dtype.type(0), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
+            for n in padding[axis - 1]
+        )
+        parts = [part for part in (before, x, after) if part.size]
+        x = np.concatenate(parts, axis) if len(parts) > 1 else x
     shape6 = (count, *size, *window, channels)
     return apply(WINDOWS, (x,), {"shape": shape6, "stride": stride, "dilation": dilation})
 

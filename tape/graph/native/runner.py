@@ -24,7 +24,7 @@ from gradtape.ops import buffers
 from gradtape.ops.dispatch import run_kernel
 from gradtape.ops.matmul import matmul_into
 
-_WORTH_WAKING = 8  # pieces of work that threads could share
+_WORTH_WAKING = 16  # pieces of work that other threads could take
 _CALL = 5000  # bytes that can be copied in the time of one small NumPy call
 _COPIED = 4096  # bytes; a smaller result that is not in C order is copied out of the arena
 _PLACE_BYTES = 16  # an operand's slot and offset
@@ -71,7 +71,7 @@ class Runner:
         self._forms = forms_table(self._bound, {i + 1 for i, dtype in numbers if dtype.kind == "f"})
         self._plan = self._link(schedule.steps)
         pieces = [step.tasks // step.grain for step in schedule.steps if type(step) is Launch]
-        self._parallel = sum(n for n in pieces if n > 1) >= _WORTH_WAKING
+        self._parallel = sum(pieces) - len(pieces) >= _WORTH_WAKING
         self.calls_numpy = any(type(step) is Outside for step in self._plan)
         self._idle = _PerThread()
         self.pays = _pays(graph, schedule.steps)

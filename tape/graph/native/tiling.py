@@ -17,7 +17,7 @@ _CACHE_BYTES = 32 * 1024
 _BLOCK_ROWS = 400  # which share the cost of packing a panel
 _TASKS = 24  # enough for the threads to finish at about the same time
 _TASK_WORK = 400_000  # multiplications that a thread takes at a time
-_SHARED_WORK = 600_000  # multiplications, below which one thread does better alone
+_SHARED_WORK = 200_000  # multiplications, below which one thread does better alone
 
 # Runs a kernel on a view, unless it has run before, and gives the result.
 Pack = Callable[[PackKernel, View], View]
