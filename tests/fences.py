@@ -44,8 +44,8 @@ def _memory(plot):
 def install(at_end):
     """From now on, fence the end of each array, or else its start."""
 
-    def plan_arena(steps, lasting):
-        used = [buffer for buffers in (*steps, lasting) for buffer in buffers]
+    def plan_arena(steps, lasting, first_output):
+        used = [view.buffer for step in steps for view in step.views] + lasting
         buffers = [buffer for buffer in dict.fromkeys(used) if buffer.slot == 0]
         plot, offsets = _plot([buffer.nbytes for buffer in buffers], at_end)
         for buffer, offset in zip(buffers, offsets, strict=True):
