@@ -27,6 +27,8 @@ def with_rank(x: Array, rank: int) -> Array:
 
 def all_batched(inputs: Sequence[Array], is_batched: Sequence[bool]) -> list[Array]:
     """The inputs, with the unbatched ones repeated along a new batch axis."""
+    if False not in is_batched:
+        return list(inputs)
     size = batch_size(inputs, is_batched)
     return [
         x if batched else np.broadcast_to(x, (size, *np.shape(x)))
@@ -42,7 +44,7 @@ def broadcasting(*core_ranks: int) -> Call:
 
     def rule(call: Call, inputs: Sequence[Array], is_batched: Sequence[bool], **attrs: Any) -> Any:
         parts = list(zip(inputs, is_batched, core_ranks or [0] * len(inputs), strict=True))
-        rank = max(np.ndim(x) - batched - core for x, batched, core in parts)
+        rank = max([getattr(x, "ndim", 0) - batched - core for x, batched, core in parts])
         aligned = [with_rank(x, rank + core) if batched else x for x, batched, core in parts]
         return call(*aligned, **attrs)
 
@@ -53,7 +55,7 @@ def along_axis(
     call: Call, inputs: Sequence[Array], is_batched: Sequence[bool], axis: Any, **attrs: Any
 ) -> Any:
     """The rule for ops that work along `axis`: a non-negative integer, or a tuple of them."""
-    shifted = tuple(each + 1 for each in axis) if isinstance(axis, tuple) else axis + 1
+    shifted = tuple([each + 1 for each in axis]) if isinstance(axis, tuple) else axis + 1
     return call(*all_batched(inputs, is_batched), axis=shifted, **attrs)
 
 

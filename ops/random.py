@@ -70,17 +70,13 @@ new_key = primitive(
 
 
 def _draw_op(name: str, draw: Callable[..., Any], arity: int | None = 1) -> Callable[..., Any]:
-    """Define the op that runs `draw(generator, *parameters, size, **attrs)` once for each key."""
+    """Define the op that runs `draw(generator, *parameters, size, **attrs)`."""
 
     def kernel(keys: Array, *parameters: Array, size: Shape, **attrs: Any) -> Array:
-        if keys.ndim == 1:
-            return draw(_scratch.at(keys), *parameters, size=size, **attrs)
-        draws = np.empty(keys.shape[:-1] + size, attrs.get("dtype", np.int64))
-        spread = [np.broadcast_to(x, draws.shape) if np.ndim(x) else x for x in parameters]
-        for i in np.ndindex(keys.shape[:-1]):
-            own = [x[i] if np.ndim(x) else x for x in spread]
-            draws[i] = draw(_scratch.at(keys[i]), *own, size=size, **attrs)
-        return draws
+        # Under `vmap` each example has a key, but one call makes the draws of them all.
+        size = keys.shape[:-1] + size
+        first = keys.reshape(-1)[:4] if keys.size else np.zeros(4, keys.dtype)
+        return draw(_scratch.at(first), *parameters, size=size, **attrs)
 
     return primitive(
         name,
@@ -123,7 +119,13 @@ def _standard_normal(generator: Any, size: Shape, dtype: Any) -> Array:
     return draws.reshape(-1)[:count].reshape(size)
 
 
+def _permutation(generator: Any, size: Shape) -> Array:
+    if len(size) == 1:
+        return generator.permutation(*size)
+    return generator.permuted(np.tile(np.arange(size[-1]), (*size[:-1], 1)), axis=-1)
+
+
 standard_normal = _draw_op("RandomNormal", _standard_normal)
 standard_uniform = _draw_op("RandomUniform", np.random.Generator.random)
 integers = _draw_op("RandomIntegers", np.random.Generator.integers, arity=None)
-permutation = _draw_op("RandomPermutation", lambda rng, size: rng.permutation(size[0]))
+permutation = _draw_op("RandomPermutation", _permutation)

@@ -140,6 +140,8 @@ def _draws(data):
         "bernoulli": lambda: gt.random.bernoulli(0.9, shape),
     }.items():
         yield from _eager_and_compiled(f"random.{name}", "gt.*", draw)
+    mapped = gt.vmap(lambda row: row + gt.random.standard_normal(row.shape, np.float32))
+    yield from _eager_and_compiled("random, in vmap", "gt.*", mapped, gt.constant(data.x))
 
 
 def _layer(data, name):

@@ -109,6 +109,8 @@ def _draws(data):
     yield "random.uniform", "method", lambda: torch.empty(shape).uniform_(1, 3)
     yield "random.integers", "function", lambda: torch.randint(10, shape)
     yield "random.bernoulli", "function", lambda: torch.rand(shape) < 0.9
+    mapped = func.vmap(lambda row: row + torch.randn(row.shape), randomness="different")
+    yield "random, in vmap", "func", partial(mapped, torch.tensor(data.x))
 
 
 def _layer(data, name):
