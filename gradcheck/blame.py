@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import linecache
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.devices.device import HOST, device_of
+from gradtape.explain.names import line_of, users_frame
 from gradtape.gradcheck.derivatives import recorded
 from gradtape.gradcheck.report import Failure, Report
 from gradtape.gradcheck.subject import Call, Subject
@@ -79,14 +78,8 @@ class _StepTape(Tape):
 
 
 def _users_line() -> str:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("gradtape", "numpy"):
-        frame = frame.f_back
-    if frame is None:
-        return ""
-    file, number = frame.f_code.co_filename, frame.f_lineno
-    source = linecache.getline(file, number).strip()
-    return f"{file}:{number}" + (f": {source}" if source else "")
+    line = line_of(users_frame())
+    return f"{line.path}:{line.number}" + (f": {line.text}" if line.text else "")
 
 
 def blame(subject: Subject, failure: Failure, check: Callable[[Subject], Report]) -> Failure:

@@ -11,23 +11,24 @@ from fractions import Fraction
 
 import numpy as np
 
-from gradtape.gradcheck.compare import FEW_OUTPUTS, Comparer, ReverseComparer
+from gradtape.gradcheck.compare import FEW_OUTPUTS, ReverseComparer
+from gradtape.gradcheck.gauge import Gauge, Measurement
 from gradtape.gradcheck.line import Floats, Mask
 from gradtape.gradcheck.picture import Picture
 from gradtape.gradcheck.problem import Array, Layout
-from gradtape.gradcheck.promises import SUM_ADVICE, broadcasts_to
+from gradtape.gradcheck.promises import MISSING_SUM, SUM_ADVICE, broadcasts_to
 from gradtape.gradcheck.report import Failure
-from gradtape.gradcheck.search import FEW_ELEMENTS, Measurement, Search
+from gradtape.gradcheck.search import FEW_ELEMENTS
 
 Cause = tuple[str, str]  # its name, and advice
-_MISSING_SUM = "missing sum over a broadcast axis"
+_CLOSE = 0.02  # a relative gap that an approximation may explain
 
 
 class Diagnosis:
     """A closer look at one input whose gradient is wrong."""
 
-    def __init__(self, compare: Comparer, culprit: Measurement, rng: np.random.Generator) -> None:
-        self._compare, self._function, self._culprit = compare, compare.function, culprit
+    def __init__(self, gauge: Gauge, culprit: Measurement, rng: np.random.Generator) -> None:
+        self._compare, self._function, self._culprit = gauge.compare, gauge.function, culprit
         slot = int(culprit.slots[0])
         self._which, _ = self._function.inputs.locate(slot)
         slots = self._function.inputs.slots(self._which)
@@ -35,14 +36,13 @@ class Diagnosis:
         if slots.size > FEW_ELEMENTS:
             slots = np.union1d(rng.choice(slots, 15, replace=False), [slot])
         self._slots = slots[np.isfinite(self._function.point[slots])]
-        search = Search(compare, rng)
         self._measured = [
-            culprit if other == slot else search.survey(other) for other in self._slots
+            culprit if other == slot else gauge.survey(other) for other in self._slots
         ]
         self._wrong = np.array([not measured.agrees for measured in self._measured])
 
         # One number for each element: in reverse mode, its gradient for the first upstream.
-        reverse = isinstance(compare, ReverseComparer)
+        reverse = isinstance(gauge.compare, ReverseComparer)
         table = []
         for measured in self._measured:
             sums = measured.comparison
@@ -96,6 +96,7 @@ class Diagnosis:
         """Return the measured derivatives of some outputs, their errors, and which rule's miss."""
         numeric = measured.slope.value[outputs] / measured.direction
         error = measured.slope.margin[outputs] / measured.direction
+        error += measured.excused * np.abs(numeric)
         slack = error + self._compare.claim.allowance * np.abs(numeric).max()
         wrong = ~(np.abs(analytic - numeric) <= slack) & (not measured.agrees)
         return numeric, error, wrong
@@ -113,9 +114,11 @@ class Diagnosis:
 
     def _fits(self, repaired: Floats) -> bool:
         """Tell whether a repaired gradient is right, where the rule's own is not."""
-        before = np.abs(self._analytic - self._numeric) <= self._tolerance
-        after = np.abs(repaired - self._numeric) <= 2 * self._tolerance
-        return bool(after.all() and not before.all())
+        before, after = np.abs(self._analytic - self._numeric), np.abs(repaired - self._numeric)
+        mended = ~(before <= np.maximum(self._tolerance, 2 * after))
+        # An inexact function leaves a trace of the gap, even after the right repair.
+        right = after <= 2 * self._tolerance + 1e-4 * np.nan_to_num(before, posinf=0)
+        return bool(right.all() and mended.any())
 
     def _causes(self) -> Iterator[Cause]:
         """Yield the mistakes that fit the evidence, the most specific first."""
@@ -139,7 +142,7 @@ class Diagnosis:
         x = self._function.point[self._slots]
         if 0 < wrong.sum() < wrong.size:
             yield from _region(x, wrong)
-        if np.all(np.abs(analytic - numeric)[wrong] < 0.02 * np.abs(numeric).max()):
+        if np.all(np.abs(analytic - numeric)[wrong] < _CLOSE * np.abs(numeric).max()):
             advice = "Look for an epsilon, a rounded constant, or a solver's loose tolerance."
             yield "approximation", f"The rule is close. {advice}"
         yield "wrong formula", "No single slip explains it: look for a missing or extra term."
@@ -157,10 +160,11 @@ class Diagnosis:
             return
         copies = self._copies()
         if copies > 1 and abs(ratio * copies - 1) < 1e-5:
-            yield _MISSING_SUM, f"The gradient is 1/{copies} of the true one: sum, do not average."
+            yield MISSING_SUM, f"The gradient is 1/{copies} of the true one: sum, do not average."
         fraction = Fraction(ratio).limit_denominator(12)
         shown = fraction if abs(fraction / ratio - 1) < 1e-7 else f"{ratio:.7g}"
-        yield "constant factor", f"The rule gives {shown} times the true gradient."
+        if self._wrong.sum() > 1 or abs(ratio - 1) > _CLOSE:  # any one number fits some factor
+            yield "constant factor", f"The rule gives {shown} times the true gradient."
 
     def _copies(self) -> int:
         """Return how many times broadcasting to the output would repeat the input."""
@@ -212,7 +216,7 @@ class Diagnosis:
         if not (self._fits(nearest) and shared[self._wrong].all()):
             return
         if self._copies() > 1 and shared.all():
-            yield _MISSING_SUM, SUM_ADVICE
+            yield MISSING_SUM, SUM_ADVICE
         if all(np.ptp(m.slope.value[m.slope.moves]) < 1e-6 for m in self._measured if not m.agrees):
             yield "repeated indices", "`d[i] = g` and `d[i] += g` keep one share: use `np.add.at`."
         yield "missing term", "Each element affects several outputs, and the rule counts one."

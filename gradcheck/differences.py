@@ -7,7 +7,7 @@ more precise, but it may have stepped over a kink, a pole or a whole oscillation
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,6 +54,10 @@ class Slope:
     def sharp(self) -> bool:
         """Whether there is a slope, and more steps would add nothing to it."""
         return bool(self.moves.any() and self.resolved(1e-7)[self.moves].all())
+
+    def blurred(self, more: Floats | float) -> Slope:
+        """Return the same slopes with a wider error."""
+        return replace(self, error=self.error + more)
 
     def resolved(self, fraction: float) -> Mask:
         """Tell which slopes are known to within a fraction of themselves."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradtape.gradcheck.compare import Comparer, ForwardComparer, ReverseComparer
 from gradtape.gradcheck.diagnosis import Diagnosis
+from gradtape.gradcheck.gauge import Gauge
 from gradtape.gradcheck.picture import Picture
 from gradtape.gradcheck.problem import Array, ArrayMap, Claim, Function, signed, widened
 from gradtape.gradcheck.promises import BrokenPromise, guarded, require_linear, require_unchanged
@@ -108,9 +109,10 @@ class Judge:
             compare = ReverseComparer(function, claim, self._rng)
         report, inputs = Report(""), function.inputs
         for which in range(len(inputs.names)):
-            found = Search(compare, self._rng).run(inputs.slots(which))
+            gauge = Gauge(compare, which, self._rng)
+            found = Search(gauge, self._rng).run(inputs.slots(which))
             if found.culprit is not None:
-                diagnosis = Diagnosis(compare, found.culprit, self._rng)
+                diagnosis = Diagnosis(gauge, found.culprit, self._rng)
                 if not report.failures:
                     report.picture = diagnosis.picture()
                 report.failures.append(diagnosis.failure())
@@ -123,6 +125,10 @@ class Judge:
                 report.doubts.append(f"{remark} at {_elements(function, slots)}")
         if report.verdict != "pass" and _is_random(function, tries=24):
             return _random_report()
+        if report.failures and gauge.solver:
+            report.notes.append(
+                f"{gauge.solver}. If the gap is small, tighten that and check again"
+            )
         if not function.finite.all():
             output = function.outputs.describe(int(np.argmin(function.finite)))
             # A NaN from finite inputs means that the point is outside the function's domain.

@@ -19,7 +19,6 @@ _OFFSETS = np.array([1.0, 2.13, 2.94, 4.21, 5.07, 5.88, 7.19, 8.02, 9.26, 10.11]
 _FLOAT32_STAIR = 5e-7  # relative to x
 _FLOAT64_STAIR = 1e-13  # beside terms of size 1
 _WIDEST_STAIR = 1e-4
-SOLVER_TOLERANCE = 1e-4  # the loosest that is made allowance for
 
 
 def _third_differences() -> Floats:
@@ -69,25 +68,6 @@ def noise_levels(line: Line, ladder: Ladder) -> list[Floats]:
         literal = np.maximum(literal, np.where(narrow, height, 0.0))
         lenient = np.maximum(lenient, height)
     return [literal, lenient] if np.any(lenient > literal) else [literal]
-
-
-def solver_error(line: Line) -> Floats:
-    """Estimate by how much each slope may be off because the function stops at a tolerance.
-
-    An iterative solver is smooth between the points where it takes one step more, and has tiny
-    jumps there. Its slope is as inexact as its value, and the rule for the exact solution is no
-    less right for that. Such jumps show in a Chebyshev series as a tail that does not decay.
-    """
-    angles = (np.arange(64) + 0.5) * np.pi / 64
-    transform = np.cos(np.outer(np.arange(24, 64), angles))
-    error = np.zeros(line.centre.size)
-    for width in (0.5, 0.15, 0.04):
-        rises = line.sample(width * np.cos(angles))
-        series = np.abs(transform @ rises)
-        middle, tail = series[:8].max(axis=0), series[-16:].max(axis=0)
-        tiny_jumps = (tail > middle / 20) & (tail < SOLVER_TOLERANCE * np.abs(rises).max())
-        error = np.maximum(error, np.where(tiny_jumps, 100 * tail / width, 0.0))
-    return error
 
 
 def _roughness(line: Line, spacing: float) -> tuple[Floats, Floats]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradtape.gradcheck.line import EPSILON, Floats, Indices, Line
+from gradtape.gradcheck.solvers import Solver, loosest_solver
 
 Array = NDArray[Any]
 ArrayMap = Callable[[Sequence[Array]], Sequence[Array]]
@@ -127,6 +129,11 @@ class Function:
         value[self._not_finite] = 0
         return value
 
+    @cached_property
+    def solver(self) -> Solver | None:
+        """The loosest of SciPy's solvers that the function calls."""
+        return loosest_solver(lambda: self(self.point))
+
     def scale(self, slots: Indices) -> Floats:
         """Return the longest step worth taking in each slot."""
         return np.maximum(np.abs(self.point[slots]), 1.0)
@@ -174,6 +181,11 @@ class Claim:
     def allowance(self) -> float:
         """The relative error that is the rule's own rounding, and no fault."""
         return max(16 * self.precision, 1e-8)
+
+    @cached_property
+    def solver(self) -> Solver | None:
+        """The loosest of SciPy's solvers that the rule calls."""
+        return loosest_solver(lambda: self.apply(np.ones(self.source.size)))
 
     def apply(self, vector: Floats) -> Floats:
         """Apply the map to a vector."""

@@ -11,6 +11,7 @@ from gradtape.gradcheck.problem import Array, ArrayMap, Claim, Function, precisi
 from gradtape.gradcheck.report import Failure
 
 COPY_ADVICE = "Compute a new array, as in `g = g * y`, and leave the arguments as they came."
+MISSING_SUM = "missing sum over a broadcast axis"
 SUM_ADVICE = "Sum the gradient over each axis along which the input was broadcast."
 
 
@@ -53,7 +54,7 @@ def require_like(gradient: Array, shape: tuple[int, ...], dtype: np.dtype, name:
         if gradient.shape == shape[::-1]:
             cause, advice = "transposed", "Transpose the gradient."
         elif broadcasts_to(shape, gradient.shape):
-            cause, advice = "missing sum over a broadcast axis", SUM_ADVICE
+            cause, advice = MISSING_SUM, SUM_ADVICE
         raise BrokenPromise(Failure(problem, cause, advice, input=name))
     if gradient.dtype.kind not in "fc" or precision_of(gradient.dtype) > precision_of(dtype):
         problem = f"the gradient of {name} has dtype {gradient.dtype}, but {name} is {dtype}"
@@ -78,8 +79,13 @@ def require_linear(function: Function, claim: Claim, rng: np.random.Generator) -
     seed = claim.representable(signed(rng, claim.source.size, 0.5, 3.0) * usable)
     answer = claim.apply(seed)
 
-    def expect(expected: Floats, got: Floats, problem: str, cause: str, advice: str) -> None:
-        slot = _worst_difference(claim, expected, got)
+    def expect(factor: float, got: Floats, problem: str, cause: str, advice: str) -> None:
+        expected, slack = factor * answer, max(1e-6, claim.allowance)
+        slot = _worst_difference(claim, expected, got, slack)
+        if slot is not None and factor > 0 and claim.solver:
+            # Its absolute tolerance does not shrink with the upstream.
+            slack += claim.solver.slack / min(factor, 1.0)
+            slot = _worst_difference(claim, expected, got, slack)
         if slot is not None:
             which, element = claim.target.locate(slot)
             problem += (
@@ -91,7 +97,7 @@ def require_linear(function: Function, claim: Claim, rng: np.random.Generator) -
     advice = "Keep no state between calls and draw no random numbers; save what the rule needs."
     for _ in range(2):
         problem = "the rule gives two answers to the same question"
-        expect(answer, claim.apply(seed), problem, "two answers", advice)
+        expect(1.0, claim.apply(seed), problem, "two answers", advice)
 
     large, small = (2.0**20, 2.0**-12) if claim.precision < 1e-4 else (4.0, 0.5)
     for factor in (-1.0, large, small, 0.0):
@@ -103,18 +109,17 @@ def require_linear(function: Function, claim: Claim, rng: np.random.Generator) -
                 cause, advice = "upstream ignored", f"Multiply the derivative by the {word}."
         got = np.where(np.isfinite(got), got, factor * answer)  # overflow is no fault of the rule
         problem = f"the rule is not linear in its {word}. With that multiplied by {factor:.10g}"
-        expect(factor * answer, got, problem, cause, advice)
+        expect(factor, got, problem, cause, advice)
 
 
-def _worst_difference(claim: Claim, expected: Floats, got: Floats) -> int | None:
-    """Return the slot where two answers differ most, if by more than a solver's tolerance."""
+def _worst_difference(claim: Claim, expected: Floats, got: Floats, slack: float) -> int | None:
+    """Return the slot where two answers differ most, if by more than `slack` of their size."""
     gaps = np.where(np.isfinite(expected), np.abs(got - expected), 0.0)
     for which, dtype in enumerate(claim.target.dtypes):
         slots = claim.target.slots(which)
         if gaps[slots].any():
             size = np.abs(np.nan_to_num(expected[slots], posinf=0, neginf=0)).max()
             underflow = max(float(np.finfo(dtype).tiny), 1e-37)  # the rule may work in float32
-            slack = max(1e-6, claim.allowance) * size + underflow
-            if not gaps[slots].max() <= slack:
+            if not gaps[slots].max() <= slack * size + underflow:
                 return int(slots[gaps[slots].argmax()])
     return None

@@ -8,15 +8,12 @@ A group that disagrees is halved. Only a single element, measured with care, is 
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradtape.gradcheck.compare import Comparer, Comparison
-from gradtape.gradcheck.differences import Slope, careful_slopes, quick_slope
-from gradtape.gradcheck.line import Floats, Indices
-from gradtape.gradcheck.noise import SOLVER_TOLERANCE, solver_error
-from gradtape.gradcheck.problem import signed
+from gradtape.gradcheck.gauge import SOLVER, Gauge, Measurement
+from gradtape.gradcheck.line import Indices
 
 FEW_ELEMENTS = 32
 _SAMPLE = 12  # elements that stand for a crowd on the same kink
@@ -27,34 +24,12 @@ KINK = "on a kink, where any value between the one-sided slopes passes"
 STEEP = "where the slope is infinite"
 FAINT = "where the slope is too faint for differences to see"
 COARSE = "where nearby kinks allowed only a coarse check"
-STAIRS = "where the function's fine stairs were taken for rounding"
-SOLVER = "where the rule agrees to within the tolerance at which the function stops"
 UNBOUNDED = "not finite, and so not checked"
 JUMP = "the function is discontinuous"
 UNDEFINED = "the function has no finite value or slope"
 NOISY = "the function's noise drowns its slope"
+LOOSE = "{}: tighten that for the check. Either the solver or the rule is slightly off"
 SCATTERED = "groups of elements disagree, but no single element does"
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """The slope along one line, and how the rule compared with it."""
-
-    slots: Indices
-    direction: Floats
-    slope: Slope
-    comparison: Comparison
-
-    @property
-    def misses_a_vertical(self) -> bool:
-        """Whether the rule gave finite numbers for one element whose slope is infinite."""
-        finite = np.isfinite(self.comparison.analytic).all()
-        return bool(self.slots.size == 1 and self.slope.vertical.any() and finite)
-
-    @property
-    def agrees(self) -> bool:
-        """Whether the rule is consistent with the differences."""
-        return self.comparison.agrees and not self.misses_a_vertical
 
 
 @dataclass
@@ -70,18 +45,16 @@ class Findings:
 class Search:
     """The examination of one input."""
 
-    def __init__(self, compare: Comparer, rng: np.random.Generator) -> None:
-        self._compare, self._function, self._rng = compare, compare.function, rng
+    def __init__(self, gauge: Gauge, rng: np.random.Generator) -> None:
+        self._gauge, self._function, self._rng = gauge, gauge.function, rng
         self._found = Findings()
         self._effort = 0
         self._saw_clearly = False
 
-    def run(self, slots: Indices) -> Findings:
-        """Examine the elements in `slots`, stopping at the first that is wrong."""
-        found = self._found
-        finite = np.isfinite(self._function.point[slots])
-        _remark(found.notes, UNBOUNDED, slots[~finite])
-        slots = slots[finite]
+    def run(self, all_slots: Indices) -> Findings:
+        """Examine the input's elements, stopping at the first that is wrong."""
+        found, slots = self._found, self._gauge.slots
+        _remark(found.notes, UNBOUNDED, all_slots[~np.isfinite(self._function.point[all_slots])])
         pending = deque([slots] if slots.size > FEW_ELEMENTS else slots[:, None])
         while pending and found.culprit is None:
             group = pending.popleft()
@@ -93,17 +66,11 @@ class Search:
             found.notes.setdefault(FAINT, []).extend(found.doubts.pop(NOISY))
         return found
 
-    def survey(self, slot: int) -> Measurement:
-        """Measure one element well enough to describe a fault that is proved already."""
-        quick = self._quick(np.array([slot]))
-        clear = quick.slope.resolved(1e-7).any() and np.isfinite(quick.slope.error).all()
-        return quick if clear else self._careful(quick.slots)
-
     def _examine(self, group: Indices) -> list[Indices]:
         """Settle what can be settled about a group, and return the parts that remain."""
-        quick = self._quick(group)
+        quick = self._gauge.quick(group)
         if group.size == 1:
-            self._conclude(quick if quick.agrees and quick.slope.sharp else self._careful(group))
+            self._conclude(quick if quick.passes and quick.slope.sharp else self._careful(group))
             return []
         if not quick.agrees and self._convict(quick, careful=False):
             return []
@@ -135,7 +102,7 @@ class Search:
 
     def _convict(self, suspect: Measurement, careful: bool) -> bool:
         """Bisect a group that disagrees; tell whether that led to a wrong element."""
-        measure = self._careful if careful else self._quick
+        measure = self._careful if careful else self._gauge.quick
         slots = suspect.slots
         while slots.size > 1:
             for half in np.array_split(slots, 2):
@@ -149,40 +116,16 @@ class Search:
             self._found.culprit = verdict
         return not verdict.agrees
 
-    def _direction(self, slots: Indices) -> Floats:
-        scale = self._function.scale(slots)
-        return scale if slots.size == 1 else scale * signed(self._rng, slots.size, 0.5, 1.0)
-
-    def _quick(self, slots: Indices) -> Measurement:
-        direction = self._direction(slots)
-        return self._compared(slots, direction, quick_slope(self._function.line(slots, direction)))
-
-    def _compared(self, slots: Indices, direction: Floats, slope: Slope) -> Measurement:
-        return Measurement(slots, direction, slope, self._compare(slots, direction, slope))
-
     def _careful(self, slots: Indices) -> Measurement:
         self._effort += 1
-        direction = self._direction(slots)
-        line = self._function.line(slots, direction)
-        slope, *lenient = careful_slopes(line)
-        literal = self._compared(slots, direction, slope)
-        if literal.agrees:
-            return literal
-
-        # Two appeals, each of which needs evidence from the function itself.
-        if lenient and (appeal := self._compared(slots, direction, lenient[0])).agrees:
-            _remark(self._found.notes, STAIRS, slots)
-            return appeal
-        most = SOLVER_TOLERANCE * np.abs(slope.value).max()
-        if self._compared(slots, direction, replace(slope, error=slope.error + most)).agrees:
-            error = slope.error + np.minimum(solver_error(line), most)
-            if (appeal := self._compared(slots, direction, replace(slope, error=error))).agrees:
-                _remark(self._found.notes, SOLVER, slots)
-                return appeal
-        return literal
+        measured = self._gauge.careful(slots)
+        if measured.note:
+            _remark(self._found.notes, measured.note, slots)
+        return measured
 
     def _unvouched(self, measured: Measurement) -> Indices:
         vouched = measured.comparison.vouched
+        self._note_excuse(measured)
         if vouched.any():
             self._saw_clearly = True
             self._keep_pairs(measured)
@@ -212,7 +155,7 @@ class Search:
         if slots.size <= _PATIENCE / 2:
             return slots
         chosen = self._rng.choice(slots, _SAMPLE, replace=False)
-        claim = self._compare.claim
+        claim = self._gauge.compare.claim
         if claim.mode == "reverse":
             answers = claim.apply(self._function.finite * 1.0)[slots]
             chosen = np.union1d(chosen, slots[[answers.argmin(), answers.argmax()]])
@@ -226,6 +169,7 @@ class Search:
             found.culprit = measured
             return
         self._keep_pairs(measured)
+        self._note_excuse(measured)
         analytic = measured.comparison.analytic
         unknown = np.isinf(slope.error) & ~slope.steep
         if slope.jumps.any():
@@ -245,6 +189,12 @@ class Search:
                 _remark(found.doubts, NOISY, slots)
             elif analytic.any():
                 _remark(found.notes, FAINT, slots)
+
+    def _note_excuse(self, measured: Measurement) -> None:
+        if not measured.passes:
+            _remark(self._found.doubts, LOOSE.format(self._gauge.solver), measured.slots)
+        elif measured.excused:
+            _remark(self._found.notes, SOLVER, measured.slots)
 
     def _keep_pairs(self, measured: Measurement) -> None:
         comparison = measured.comparison

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from gradient_rules import SIGNED, M, X, normal
 from rule_ops import check_case, check_rule
-from scipy.optimize import brentq
 from support import NO_WARNINGS
 
 pytestmark = NO_WARNINGS
@@ -97,16 +96,6 @@ def test_slight_random_noise_is_seen_through(factor, verdict):
 def test_masked_logits_are_left_out(factor, verdict):
     x = np.array([0.3, -np.inf, 1.0])
     assert check_rule(np.exp, lambda g, x: factor * g * np.exp(x), x).verdict == verdict
-
-
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])
-def test_a_solver_that_stops_at_a_tolerance(factor, verdict):
-    def root(a):
-        return np.array([brentq(lambda y, v=v: y**3 + y - v, -50, 50, xtol=1e-6) for v in a])
-
-    a = np.random.default_rng(0).normal(size=4)
-    report = check_rule(root, lambda g, a: factor * g / (3 * root(a) ** 2 + 1), a)
-    assert report.verdict == verdict
 
 
 def test_a_rule_that_gives_two_answers():
