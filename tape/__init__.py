@@ -40,8 +40,8 @@ if TYPE_CHECKING:  # what `__getattr__` loads, spelled out for editors and type 
     from gradtape.gradcheck import GradientCheckError as GradientCheckError
     from gradtape.gradcheck import check_gradient as check_gradient
     from gradtape.graph.function import function as function
-    from gradtape.graph.inference import TensorSpec as TensorSpec
     from gradtape.graph.inference import infer_shapes as infer_shapes
+    from gradtape.graph.spec import TensorSpec as TensorSpec
     from gradtape.transforms.custom import custom_gradient, grad_pass_through
     from gradtape.transforms.flatten import flatten
     from gradtape.transforms.forward import ForwardAccumulator, jvp
@@ -96,7 +96,8 @@ _NAMES_IN = {
     "explain": ["profile"],
     "gradcheck": ["GradientCheckError", "check_gradient"],
     "graph.function": ["function"],
-    "graph.inference": ["TensorSpec", "infer_shapes"],
+    "graph.inference": ["infer_shapes"],
+    "graph.spec": ["TensorSpec"],
     "transforms.custom": ["custom_gradient", "grad_pass_through"],
     "transforms.flatten": ["flatten"],
     "transforms.forward": ["ForwardAccumulator", "jvp"],

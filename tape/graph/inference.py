@@ -5,177 +5,27 @@ Instead the function is traced several times, on tensors that hold nothing, with
 place of each unknown one. What all the trials that succeed agree on is known.
 """
 
-import operator
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice, permutations
 from typing import Any
 
 import numpy as np
 
-from gradtape.graph.forms import result_forms
-from gradtape.graph.graph import Value
-from gradtape.graph.shapes import ShapeTrace
+from gradtape.graph.spec import TensorSpec
+from gradtape.graph.trial import Trial
 from gradtape.ops import nest
-from gradtape.ops.dispatch import hand_to
-from gradtape.ops.listeners import Exit, Stack, current, using
-from gradtape.ops.op import Array, Attrs, Op, Shape
-from gradtape.ops.tensor import Tensor, unwrap, wrap
-from gradtape.ops.values import zeros
-from gradtape.ops.variable import Variable
+from gradtape.ops.op import Shape
+from gradtape.ops.tensor import Tensor
 
 _SIZES, _RANKS = (24, 1, 2, 3), (2, 1, 0, 3, 4, 5)  # to start from; 24 has many divisors
 _MORE_SIZES = (*range(4, 65), 96, 128, 224, 256)
 _REPAIRS = 60  # trials to get past one conflict
 _BUDGET = 20_000  # ops, for all such trials together: a loop over a large guess takes long
-
-
-@dataclass(frozen=True, init=False)
-class TensorSpec:
-    """A shape and a dtype. None stands for an unknown size, or as the shape for an unknown rank."""
-
-    shape: tuple[int | None, ...] | None
-    dtype: np.dtype[Any]
-
-    def __init__(self, shape: Iterable[int | None] | None, dtype: Any = float) -> None:
-        try:
-            sizes = shape if shape is None else tuple(map(_size, shape))
-        except TypeError:
-            raise TypeError(
-                f"TensorSpec got the shape {shape!r}. Give None, or a tuple of integers and None."
-            ) from None
-        if np.dtype(dtype).kind not in "biufc":
-            raise TypeError(f"TensorSpec got the dtype {np.dtype(dtype)}. Tensors hold numbers.")
-        object.__setattr__(self, "shape", sizes)
-        object.__setattr__(self, "dtype", np.dtype(dtype))
-
-    def __repr__(self) -> str:
-        return f"TensorSpec({self.shape}, {str(self.dtype)!r})"
-
-
-def _size(n: Any) -> int | None:
-    if n is not None and operator.index(n) < 0:
-        raise ValueError(f"TensorSpec got the size {n}. Write None for a size that is unknown.")
-    return n if n is None else operator.index(n)
-
-
-def _is_spec(x: Any) -> bool:
-    return isinstance(x, TensorSpec)
-
-
-class NeedsValues(TypeError):
-    """The function looks at a value, so no choice of sizes will help."""
-
-
-class _TooLong(Exception):
-    """A trial has used up its budget."""
-
-
-class _Trial(ShapeTrace):
-    """One run of the function. It asks `choose` for every unknown: a size, a rank or a count."""
-
-    def __init__(self, size: int, rank: int, chosen: dict[Any, int], limit: float) -> None:
-        super().__init__()
-        self.limit = limit  # on the number of ops
-        self.size, self.rank = size, rank
-        self.chosen = dict(chosen)
-        self.bounds: set[int] = set()  # of slices: a size above one may act unlike a size below
-        self.result: Any = None
-        self.error: Exception | None = None
-        self._unranked: set[int] = set()
-        self._asked = 0
-
-    def run(self, f: Callable[..., Any], args: Any, kwargs: Any) -> "_Trial":
-        args, kwargs = nest.map_leaves(self._argument, (args, kwargs), _is_spec)
-        try:
-            with using(Stack((self,), current().own)):
-                self.result = f(*args, **kwargs)
-        except NeedsValues:
-            raise
-        except Exception as error:
-            self.error = error
-        return self
-
-    @property
-    def progress(self) -> float:
-        if type(self.error) is _TooLong:
-            return 0
-        return len(self.graph.nodes) if self.error else np.inf
-
-    def choose(self, kind: str, *where: Any) -> int:
-        usual = {"size": self.size, "rank": self.rank, "test": 1}[kind]
-        return int(self.chosen.setdefault((kind, *where), usual))
-
-    def _blank(self, shape: Any, dtype: Any, question: int) -> Tensor:
-        """A tensor that takes no memory, with a choice made for whatever is unknown."""
-        if shape is None:
-            shape = (None,) * self.choose("rank", question)
-        sizes = [
-            self.choose("size", question, axis) if n is None else n
-            for axis, n in enumerate(shape, -len(shape))
-        ]
-        return wrap(zeros(tuple(sizes), dtype))
-
-    def _next_question(self) -> int:
-        self._asked += 1
-        return self._asked
-
-    def _argument(self, x: Any) -> Any:
-        if not _is_spec(x):
-            return x
-        tensor = self._blank(x.shape, x.dtype, self._next_question())
-        self.add_input(tensor.id, tensor._value)
-        if x.shape is None:
-            self._unranked.add(tensor.id)
-        return tensor
-
-    def value_of(self, x: Array) -> Value:
-        return Value.like(x) if type(x) is np.ndarray else super().value_of(x)  # with no copy
-
-    def evaluate(
-        self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
-    ) -> tuple[Tensor, ...]:
-        if len(self.graph.nodes) > self.limit:
-            raise _TooLong
-        if not (op.stateful or op.foreign or any(map(self.varies, inputs))):
-            return hand_to(outer, op, inputs, attrs)  # constants, which a later op may need
-        if op.name == "MatMul" and any(
-            getattr(x, "id", None) in self._unranked and x.ndim != 2 for x in inputs
-        ):
-            raise ValueError("A factor of unknown rank is taken to be a matrix.")
-        for entry in attrs.get("index", ()) if not op.foreign else ():
-            ends = (entry.start, entry.stop) if type(entry) is slice else ()
-            self.bounds.update(abs(n) for n in ends if n)
-        forms = result_forms(op, list(map(unwrap, inputs)), attrs)
-        is_open = any(shape is None or None in shape for shape, _ in forms)
-        question = self._next_question() if is_open else 0
-        return tuple([self._blank(shape, dtype, question) for shape, dtype in forms])
-
-    def on_assign(self, variable: Variable, snapshot: Tensor) -> bool:
-        if variable._snapshot is snapshot and self.varies(snapshot):
-            raise NeedsValues(
-                "infer_shapes got a function that makes a variable from values that are unknown "
-                "here. Make the variable first."
-            )
-        return True  # swallowed: it would not change the variable's form
-
-    def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
-        if not self.varies(tensor) or how == "text":
-            return
-        node = self.value_of(tensor).node
-        maker = node.op.name if node else None
-        if maker == "HoldsEverywhere":  # NumPy's shape or dtype depends on the answer
-            tensor._value = np.bool_(self.choose("test", self._next_question()))
-        elif how == "implicit" and tensor.size == 1 and tensor.dtype.kind in "iu":
-            count = self.choose("size", self._next_question())
-            tensor._value = np.full(tensor.shape, count, tensor.dtype)
-        elif maker != "HoldsNaN":  # a gradient with no NaN has the same form as one with
-            raise NeedsValues(
-                f"{call} needs a value, but infer_shapes knows only shapes and dtypes. Use "
-                "np.where for a branch, or pass an array in place of the spec."
-            )
+_LARGE = 1000
+_MORE_OPS, _MOST_ELEMENTS = 50, 2**24  # at which a trial of that size gives up
 
 
 def infer_shapes(f: Callable[..., Any], /, *specs: Any, **keywords: Any) -> Any:
@@ -187,8 +37,10 @@ def infer_shapes(f: Callable[..., Any], /, *specs: Any, **keywords: Any) -> Any:
     if not callable(f):
         raise TypeError(f"infer_shapes got a {type(f).__name__}. Give it a function, then specs.")
 
-    def attempt(size: int, rank: int, chosen: dict[Any, int], limit: float = np.inf) -> _Trial:
-        return _Trial(size, rank, chosen, limit).run(f, specs, keywords)
+    def attempt(
+        size: int, rank: int, chosen: dict[Any, int], ops: float = np.inf, elements: float = np.inf
+    ) -> Trial:
+        return Trial(size, rank, chosen, ops, elements).run(f, specs, keywords)
 
     with warnings.catch_warnings(action="ignore"):  # they would be about the trials' sizes
         trials = _search(attempt)
@@ -205,10 +57,10 @@ def infer_shapes(f: Callable[..., Any], /, *specs: Any, **keywords: Any) -> Any:
     return nest.pack(results[0], map(_agreed, zip(*map(nest.flatten, results), strict=True)))
 
 
-Attempt = Callable[..., _Trial]
+Attempt = Callable[..., Trial]
 
 
-def _search(attempt: Attempt) -> list[_Trial]:
+def _search(attempt: Attempt) -> list[Trial]:
     """Trials that succeed with different choices; failing that, the one that got furthest."""
     first = attempt(_SIZES[0], _RANKS[0], {})
     kinds = {kind for kind, *_ in first.chosen}
@@ -226,11 +78,17 @@ def _search(attempt: Attempt) -> list[_Trial]:
     found = [trial for trial in trials if not trial.error]
     if not found:
         return [max(trials, key=lambda trial: trial.progress)]
-    others = [attempt(found[0].size, found[0].rank, chosen) for chosen in _variations(found[0])]
+    best, vary = found[0], partial(attempt, found[0].size, found[0].rank)
+    others = list(map(vary, _variations(best)))
+    # Some results, such as every hundredth row, only begin to grow at a large size.
+    for group in _groups(best):
+        large = _multiple_above(best.chosen[group[0]], _LARGE)
+        chosen = best.chosen | dict.fromkeys(group, large)
+        others.append(vary(chosen, len(best.graph.nodes) + _MORE_OPS, _MOST_ELEMENTS))
     return found + [trial for trial in others if not trial.error]
 
 
-def _repaired(failures: list[_Trial], attempt: Attempt) -> Iterator[_Trial]:
+def _repaired(failures: list[Trial], attempt: Attempt) -> Iterator[Trial]:
     """In each trial, change unknown sizes to get past one conflict after another."""
     budget = _BUDGET
     for best in failures:
@@ -244,7 +102,7 @@ def _repaired(failures: list[_Trial], attempt: Attempt) -> Iterator[_Trial]:
         yield best
 
 
-def _repairs(trial: _Trial) -> Iterator[dict[Any, int]]:
+def _repairs(trial: Trial) -> Iterator[dict[Any, int]]:
     """Choices that may resolve a conflict, going by the sizes that its error speaks of."""
     named = list(dict.fromkeys(map(int, re.findall(r"\b\d+\b", str(trial.error)))))
     named = [n for n in named if 0 < n < 2**31][:6]
@@ -264,11 +122,11 @@ def _repairs(trial: _Trial) -> Iterator[dict[Any, int]]:
                     yield trial.chosen | dict.fromkeys(group, size)
 
 
-def _variations(trial: _Trial) -> Iterator[dict[Any, int]]:
+def _variations(trial: Trial) -> Iterator[dict[Any, int]]:
     """Other choices near those of a trial, to show what in its result depends on them."""
     for group in _groups(trial):
         n = trial.chosen[group[0]]
-        beyond = n * (max(trial.bounds, default=0) // n + 3)
+        beyond = _multiple_above(n, max(trial.bounds, default=0))
         for size in (1, n + 1, 2 * n, beyond):
             yield trial.chosen | dict.fromkeys(group, size)
         for key, other in zip(group, group[1:] + group[:1], strict=True) if n > 1 else ():
@@ -278,7 +136,12 @@ def _variations(trial: _Trial) -> Iterator[dict[Any, int]]:
             yield trial.chosen | {key: 0}
 
 
-def _groups(trial: _Trial) -> list[tuple[Any, ...]]:
+def _multiple_above(n: int, bound: int) -> int:
+    """A size well above a bound. As a multiple of `n`, it divides by whatever that does."""
+    return n * (bound // n + 3)
+
+
+def _groups(trial: Trial) -> list[tuple[Any, ...]]:
     """Unknown sizes to change together: each alone, and all those that are equal."""
     sizes = {key: n for key, n in trial.chosen.items() if key[0] == "size"}
     equal = [tuple([key for key in sizes if sizes[key] == n]) for n in sizes.values()]

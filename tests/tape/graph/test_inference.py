@@ -7,7 +7,7 @@ from support import float_leaves, new_op, of_floats
 
 import gradtape as gt
 from gradtape import TensorSpec, infer_shapes, nn, optim
-from gradtape.graph import inference
+from gradtape.graph.trial import Trial
 from gradtape.ops import nest
 
 
@@ -46,8 +46,8 @@ def test_every_sample_and_its_gradient(sample, precision, monkeypatch):
         return ys, tape.gradient(ys, xs, unconnected_gradients="zero")
 
     xs = [gt.constant(precision(x)) for x in xs]
-    questions, choose = [], inference._Trial.choose
-    monkeypatch.setattr(inference._Trial, "choose", lambda *a: questions.append(a) or choose(*a))
+    questions, choose = [], Trial.choose
+    monkeypatch.setattr(Trial, "choose", lambda *a: questions.append(a) or choose(*a))
     inferred = infer_shapes(step, list(map(spec_of, xs)))
     with np.errstate(all="ignore"):
         assert_describes(inferred, step(xs), exactly=not questions)
@@ -87,6 +87,12 @@ def shape(f, *shapes):
         (lambda x, y: (np.concatenate([x, y]) @ np.ones(100), x)[1], [(None,)] * 2, (None,)),
         (lambda x: x[:10], [(None, 3)], (None, 3)),
         (lambda x: x[1000:], [(None, 3)], (None, 3)),
+        (lambda x: x[::100], [(None, 3)], (None, 3)),
+        (lambda x: x[::5000], [(None, 3)], (None, 3)),
+        (lambda x: np.diagonal(x, 100), [(None, None)], (None,)),
+        (lambda x: np.convolve(x, np.ones(200), "same"), [(None,)], (None,)),
+        (lambda x: gt.zeros(len(x) // 1000), [(None, 3)], (None,)),
+        (lambda x: x * np.ones(x.shape), [(None,) * 4], (None,) * 4),
         (lambda x: x[500], [(None, 3)], (3,)),
         (lambda x: x[x > 0], [(4, 3)], (None,)),
         (lambda x, i: x[i], [(9, 3), TensorSpec((None, 2), int)], (None, 2, 3)),
