@@ -38,8 +38,11 @@ def check_gradient(
     modes = [modes] if isinstance(modes, str) else list(modes)
     if not modes or not set(modes) <= MODES.keys():
         raise ValueError(f"check_gradient got modes={modes}. Choose from {list(MODES)}.")
-    if not isinstance(order, int | np.integer) or order < 1:
-        raise ValueError(f"check_gradient got order={order!r}. Pass a whole number, 1 or more.")
+    for name, value, least in ("order", order, 1), ("seed", seed, 0):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(
+                f"check_gradient got {name}={value!r}. Pass a whole number, {least} or more."
+            )
 
     with isolated(f, args):
         try:

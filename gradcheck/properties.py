@@ -12,6 +12,7 @@ import numpy as np
 from gradtape.gradcheck.check import check_gradient
 from gradtape.gradcheck.problem import Array
 from gradtape.gradcheck.report import GradientCheckError, Report
+from gradtape.ops.overrides import PUBLIC
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy
@@ -23,7 +24,7 @@ def check_op(
     op: Callable[..., Any],
     *domains: Domain,
     shapes: str | None = None,
-    dtypes: Sequence[Any] = (np.float64, np.float32),
+    dtypes: Any = (np.float64, np.float32),
     order: int = 1,
     modes: Sequence[str] = ("reverse",),
     examples: int = 50,
@@ -31,7 +32,7 @@ def check_op(
 ) -> None:
     """Check an op's gradient on many inputs: `check_op(np.log, (0.1, 10))`.
 
-    Give a `(low, high)` for each input, or none for (-3, 3) throughout. The inputs' shapes
+    Give a `(low, high)` for each input, one for them all, or none for (-3, 3). The inputs' shapes
     broadcast together, unless `shapes` says otherwise with a signature such as
     `"(m,n),(n,k)->(m,k)"`. Zeros, ties and empty arrays are drawn often.
 
@@ -43,8 +44,12 @@ def check_op(
         import hypothesis
     except ImportError as error:
         raise ImportError("check_op needs Hypothesis: pip install 'gradtape[check]'.") from error
-    count = shapes.partition("->")[0].count("(") if shapes else None
-    domains = domains or ((-3.0, 3.0),) * (count or _arity(op))
+    count = shapes.partition("->")[0].count("(") if shapes else len(domains)
+    if len(domains) < 2:
+        domains = (domains or ((-3.0, 3.0),)) * (count if shapes else _arity(op))
+    elif len(domains) != count:
+        raise ValueError(f"check_op got {len(domains)} domains for {shapes}. Give one or {count}.")
+    dtypes = list(dtypes) if isinstance(dtypes, list | tuple) else [dtypes]
     for domain in domains:
         if np.shape(domain) != (2,) or not -math.inf < domain[0] < domain[1] < math.inf:
             raise ValueError(f"check_op got the domain {domain!r}. Give a finite (low, high).")
@@ -85,7 +90,8 @@ def check_op(
 
 
 def _arity(op: Callable[..., Any]) -> int:
-    if isinstance(kernel := inspect.unwrap(op), np.ufunc):
+    original = next((function for function, twin in PUBLIC.items() if twin is op), op)
+    if isinstance(kernel := inspect.unwrap(original), np.ufunc):
         return kernel.nin
     required = [
         each

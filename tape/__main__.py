@@ -1,6 +1,7 @@
 """The command line: `python -m gradtape check my_ops.py`, and `python -m gradtape ops`."""
 
 import argparse
+import inspect
 import runpy
 import sys
 import traceback
@@ -44,7 +45,8 @@ def _check_file(file: Path, check: Callable[..., Any]) -> int:
     known = set(OPS)
     sys.path.insert(0, str(file.resolve().parent))
     namespace = runpy.run_path(str(file), run_name=file.stem)
-    functions = {each.op: each for each in namespace.values() if type(getattr(each, "op", 0)) is Op}
+    # The function that `register_op` returned also takes lists of inputs, and names them.
+    functions = {vars(x).get("op"): x for x in namespace.values() if inspect.isfunction(x)}
 
     rows, details = [("op", "sample", "verdict", "why")], []
     for op in [op for name, op in OPS.items() if name not in known]:

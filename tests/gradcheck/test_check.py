@@ -263,6 +263,7 @@ def test_a_seed_repeats_its_report():
         (lambda: gt.check_gradient(np.sin, np.arange(3)), ValueError, "no floats among"),
         (lambda: gt.check_gradient(np.argmax, X), TypeError, "no floats in"),
         (lambda: gt.check_gradient(np.sin, X, order=0), ValueError, "order=0"),
+        (lambda: gt.check_gradient(np.sin, X, seed=None), ValueError, "seed=None"),
         (lambda: gt.check_gradient(np.sin, X, modes=["sideways"]), ValueError, "Choose from"),
         (lambda: gt.check_gradient(np.sin, np.ma.array(X)), TypeError, "MaskedArray"),
     ],

@@ -17,6 +17,11 @@ def test_built_in_ops():
     check_op(np.matmul, shapes="(m?,n),(n,k?)->(m?,k?)", dtypes=[complex], examples=4)
 
 
+def test_one_domain_or_dtype_serves_for_all_inputs():
+    check_op(gt.divide, (1, 2), dtypes="float32", examples=2)
+    check_op(np.vecdot, (1, 2), shapes="(n),(n)->()", dtypes=float, examples=2)
+
+
 def smallest_failure(op, *domains, **options):
     with pytest.raises(gt.GradientCheckError) as caught:
         check_op(op, *domains, **options)
@@ -65,6 +70,8 @@ def test_a_domain_where_nothing_can_be_told_is_no_pass():
 def test_bad_calls(monkeypatch):
     with pytest.raises(ValueError, match=r"finite \(low, high\)"):
         check_op(np.sin, (1, 0))
+    with pytest.raises(ValueError, match="Give one or 1"):
+        check_op(np.sin, (0, 1), (0, 1), shapes="(n)->(n)")
     monkeypatch.setitem(sys.modules, "hypothesis", None)
     with pytest.raises(ImportError, match=r"gradtape\[check\]"):
         check_op(np.sin)
