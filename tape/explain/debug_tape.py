@@ -9,7 +9,7 @@ from gradtape.explain.faults import backward_fault, forward_fault
 from gradtape.explain.names import line_of, users_frame
 from gradtape.explain.notes import Call, Notes
 from gradtape.explain.records import DEEP, Listing
-from gradtape.explain.steps import Steps
+from gradtape.explain.steps import Steps, is_batched
 from gradtape.ops.listeners import Stack, current, using
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.tensor import Tensor, unwrap, wrap
@@ -73,13 +73,14 @@ class DebugTape(Tape):
 
     def _origin(self, plan: Plan, seeds: Sequence[Tensor], results: list[Tensor]) -> str:
         fault = None
-        if all(isinstance(x._value, np.ndarray | np.generic) for x in results):
+        is_plain = all(isinstance(x._value, np.ndarray | np.generic) for x in results)
+        if is_plain and not is_batched(plan, seeds):
             listing = Listing(self)
             fault = forward_fault(listing, plan) or backward_fault(Steps(listing, plan, seeds))
         if fault is None:
             return (
-                "A target or gradient under vmap holds a NaN or an infinity. Run the examples one "
-                "by one to see where it began."
+                "A target or gradient under vmap or on a device holds a NaN or an infinity. Run "
+                "the examples one by one, on ordinary tensors, to see where it began."
             )
         return (
             f"{fault.message}\n"

@@ -29,6 +29,7 @@ class Notes:
     stopped: dict[int, int] = field(default_factory=dict)  # from stop_gradient's result to input
 
     def copy(self) -> "Notes":
+        """Notes that can be added to without changing these."""
         return Notes(*map(dict, vars(self).values()))
 
     def look_around(self, tape: Tape, frame: FrameType, depth: int) -> dict[int, str]:

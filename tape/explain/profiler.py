@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from time import perf_counter
 
 import numpy as np
@@ -35,10 +35,7 @@ class Profile:
 
     def __repr__(self) -> str:
         costs = sorted(self.ops.items(), key=lambda row: -row[1].forward - row[1].backward)
-        columns = zip(
-            *[vars(cost).values() for cost in [OpCost(), *self.ops.values()]], strict=True
-        )
-        total = OpCost(*map(sum, columns))
+        total = OpCost(*map(sum, zip(*map(astuple, self.ops.values()), strict=True)))
         rows = [["op", "calls", "forward ms", "backward ms", "share", "saved bytes"]]
         for name, cost in [*costs, ("total", total)]:
             share = (cost.forward + cost.backward) / (total.forward + total.backward or 1)

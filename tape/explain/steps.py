@@ -40,6 +40,13 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+def is_batched(plan: Plan, seeds: Sequence[Tensor]) -> bool:
+    """Whether a pass runs for several examples of a `vmap`, or components of a device, at once."""
+    values = [x for op in plan.operations for x in op.inputs + op.outputs]
+    values += [seed._value for seed in seeds]
+    return any(hasattr(x, "batcher") and x.batcher.size > 1 for x in values)
+
+
 class _Arrivals:
     """All that one value's gradient receives, in order.
 
@@ -171,6 +178,11 @@ class Steps(Iterator[Step]):
     def __init__(
         self, listing: Listing, plan: Plan, seeds: Sequence[Tensor], sources: Any = None
     ) -> None:
+        if is_batched(plan, seeds):
+            raise TypeError(
+                "steps and visualize got a tape from inside vmap or from a parallel device, whose "
+                "tensors have no single value to show. Record one example on its own."
+            )
         self.listing, self.plan = listing, plan
         self.seeds = [seed._value for seed in seeds]
         self._arrivals = {x.id: _Arrivals(x.shape) for x in listing.values.values()}
@@ -216,9 +228,9 @@ class Steps(Iterator[Step]):
             if given is not None and call.op.needs[position]
         ]
         read = sorted(positions_read(call.rule, call.op.needs))
-        saved = [record.inputs[i] for i in read if i != OUTPUTS] + [*record.outputs] * (
-            OUTPUTS in read
-        )
+        saved = [record.inputs[i] for i in read if i != OUTPUTS]
+        if OUTPUTS in read:
+            saved += record.outputs
         return Step(
             record,
             upstreams=tuple(map(_frozen, call.upstreams)),

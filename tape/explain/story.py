@@ -96,7 +96,8 @@ class Story:
             for card in cards:
                 self._cards[card]["skipped"] = len(self._frames)
             notes = [["plain", f"Skipped, since {step.skipped}."]]
-            return self._frame("backward", record, cards=cards, notes=notes)
+            self._frame("backward", record, cards=cards, notes=notes)
+            return
 
         given = []
         for x, upstream in zip(record.outputs, step.upstreams, strict=True):
@@ -122,7 +123,6 @@ class Story:
             notes=notes,
             rule=step.rule_source,
         )
-        return None
 
     def _contribution(self, each: Contribution, notes: list[list[str]]) -> Json:
         name, before = each.input.name, each.before
@@ -135,13 +135,8 @@ class Story:
             tiles += [self._tile("so far", before, "grad"), "="]
             notes.append(["plain", f"{name} is used more than once, so its gradients add."])
         if each.cleared:
-            count = text.counted(each.cleared, "element")
-            notes.append(
-                [
-                    "kink",
-                    f"The program discards {count} with no finite slope, so ∇ is 0 there.",
-                ]
-            )
+            what = f"{text.counted(each.cleared, 'element')} with no finite slope"
+            notes.append(["kink", f"The program discards {what}, so ∇ is 0 there."])
         tiles.append(self._tile(f"∇{name}", each.total, "grad"))
         caption = f"∇{name} += {each.formula}"
         if each.arithmetic and not each.input.shape and each.raw is None:

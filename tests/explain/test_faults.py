@@ -201,3 +201,13 @@ def test_a_step_that_has_run_many_times_still_raises(wrapped):
         assert step(gt.constant([4.0])).item() == 0.25
     with pytest.raises(FloatingPointError, match="rule of Sqrt"):
         step(gt.constant([0.0]))
+
+
+def test_a_parallel_device_has_no_single_value_to_show():
+    device, x = gt.distribute.ParallelDevice(["cpu:0", "cpu:1"]), gt.Variable(0.0)
+    with gt.GradientTape(debug=True) as tape:
+        y = np.sqrt(device.replicate(x))
+    with pytest.raises(TypeError, match="Record one example"):
+        tape.steps(y, x)
+    with pytest.raises(FloatingPointError, match="on a device"):
+        tape.gradient(y, x)
