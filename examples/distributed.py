@@ -3,7 +3,8 @@
     python examples/distributed.py
     mpiexec -n 4 python examples/distributed.py
 
-Both print the same losses. The checkpoint is spirals.npz; delete it to start afresh.
+Both print the same losses. docs/devices.md has the command that keeps MPI off the network.
+The checkpoint is spirals.npz; delete it to start afresh.
 """
 
 import numpy as np

@@ -5,6 +5,7 @@ other listeners. To those, a program on a device looks like one that runs inside
 """
 
 import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -193,7 +194,17 @@ def _complain(op: Op, inputs: Sequence[Array], place: Device, policy: Policy) ->
             advice = f'Copy it first, with .to("{place}").'
             if policy == "explicit":
                 raise ValueError(f"{problem} under the policy 'explicit'. {advice}")
-            warnings.warn(f"{problem}, which is copied. {advice}", RuntimeWarning, stacklevel=5)
+            _warn(f"{problem}, which is copied. {advice}")
+
+
+def _warn(message: str) -> None:
+    """Warn at the user's line, however many of ours lie between."""
+    from gradtape.explain.names import users_frame
+
+    level, users = 1, users_frame()
+    while sys._getframe(level - 1) is not users:
+        level += 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def _across_devices(rule: Callable[..., Any], inputs: Sequence[Tensor], count: int) -> Any:

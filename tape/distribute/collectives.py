@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,8 @@ def shard(batch: Any) -> Any:
     No row is dropped or repeated, so lengths may differ by one, and a shard may be empty.
     """
     global _uneven
-    leaves = nest.flatten(batch, is_number_list)
-    lengths = {len(x) if np.ndim(x) else None for x in leaves}
+    leaves = nest.flatten(batch, _is_list_of_rows)
+    lengths = {len(x) if isinstance(x, list) or np.ndim(x) else None for x in leaves}
     if len(lengths) != 1 or (length := lengths.pop()) is None:
         raise ValueError(
             f"shard got the shapes {[np.shape(x) for x in leaves]}. It cuts along the first axis, "
@@ -41,7 +42,13 @@ def shard(batch: Any) -> Any:
     count, extra = divmod(length, size())
     start, stop = (i * count + min(i, extra) for i in (rank(), rank() + 1))
     _uneven = extra > 0
-    return nest.pack(batch, [x[start:stop] for x in leaves], is_number_list)
+    return nest.pack(batch, [x[start:stop] for x in leaves], _is_list_of_rows)
+
+
+def _is_list_of_rows(x: Any) -> bool:
+    """Whether a list is one to cut, of numbers, texts or paths, and no nest of arrays."""
+    is_texts = isinstance(x, list) and all(isinstance(each, str | bytes | PathLike) for each in x)
+    return is_texts or is_number_list(x)
 
 
 def _forms(arrays: Sequence[Any]) -> str:

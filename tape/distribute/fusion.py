@@ -17,9 +17,8 @@ HOST_BYTES = 16 * 2**20  # shared memory on each host; containers often have onl
 _ALIGNMENT = 64
 
 Flat: TypeAlias = np.ndarray[Any, Any]
-Piece: TypeAlias = tuple[
-    int, slice, slice
-]  # an array's number, a part of it, and that part's place
+# An array's number, a part of that array, and the part's place in the buffer.
+Piece: TypeAlias = tuple[int, slice, slice]
 
 
 class Buffer:

@@ -72,7 +72,9 @@ class ParallelDevice(Device):
             rows = [nest.flatten_like(model, x, f"Value {i} of pack") for i, x in enumerate(values)]
             return nest.pack(model, map(self._packed, zip(*rows, strict=True)))
 
-    def _packed(self, parts: Sequence[Array]) -> Tensor:
+    def _packed(self, parts: Sequence[Array]) -> Tensor | None:
+        if all(part is None for part in parts):
+            return None
         if any(isinstance(device_of(part), ParallelDevice) for part in parts):
             raise ValueError("pack got a tensor that is parallel already. Call unpack on it first.")
         return enter(self.stacked([moved(operand(part), HOST) for part in parts], "pack"), self)
@@ -88,7 +90,7 @@ class ParallelDevice(Device):
 
     def replicate(self, values: Any) -> Any:
         """A value, or a nest of them, on every component. Its gradient is the sum of theirs."""
-        return nest.map_leaves(lambda x: moved(x, self), values, is_number_list)
+        return nest.map_leaves(lambda x: x if x is None else moved(x, self), values, is_number_list)
 
     def all_reduce(self, values: Any, op: Literal["sum", "mean", "max", "min"] = "sum") -> Any:
         """Combine the components of a tensor or nest, and give each component the result."""

@@ -61,8 +61,8 @@ def test_policies():
         with gt.device("cpu:2"), pytest.raises(ValueError, match="runs on cpu:2"):
             x + 1
         with gt.device(policy="warn"), pytest.warns(RuntimeWarning, match="copied") as caught:
-            assert (x + 1).device == "cpu:1"
-        assert [each.filename for each in caught] == [__file__]
+            assert [y.device for y in (x + 1, np.sin(x), x.sum())] == ["cpu:1"] * 3
+        assert [each.filename for each in caught] == [__file__] * 3
         with gt.device(policy="silent"):
             assert (x + 1).tolist() == [2, 3]
     with gt.device(policy="explicit"), pytest.raises(ValueError, match="runs on cpu:1"):

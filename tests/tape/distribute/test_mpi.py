@@ -80,6 +80,7 @@ def test_shards_cover_the_batch(monkeypatch):
         parts.append(distribute.shard({"x": gt.constant(range(6)), "y": [5, 4, 3, 2, 1, 0]}))
     assert [part["x"].tolist() for part in parts] == [[0, 1], [2, 3], [4], [5]]
     assert [part["y"] for part in parts] == [[5, 4], [3, 2], [1], [0]]
+    assert distribute.shard((list("abcd"), [Path(x) for x in "abcd"])) == (["d"], [Path("d")])
 
 
 def test_bad_calls(tmp_path):

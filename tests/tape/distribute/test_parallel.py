@@ -16,6 +16,11 @@ def listed(device, x):
     return [part.tolist() for part in device.unpack(x)]
 
 
+def test_an_unconnected_gradient_passes_through(device):
+    gradients = device.all_reduce(device.replicate({"used": 1.0, "unused": None}))
+    assert device.unpack(device.pack(device.unpack(gradients))) == [{"used": 2, "unused": None}] * 2
+
+
 @pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES.keys())
 def test_every_sample_equals_a_loop(sample, device):
     f, xs = of_floats(sample)
