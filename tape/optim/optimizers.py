@@ -66,10 +66,11 @@ class Optimizer:
 
     def slots_of(self, variable: Variable) -> dict[str, Variable]:
         """A variable's slots by name, which are made on first use."""
-        if variable not in self.slots and (first := self.first_slots(variable)):
+        slots = self.slots.get(variable)
+        if slots is None and (first := self.first_slots(variable)):
             made = {name: Variable(x, trainable=False, name=name) for name, x in first.items()}
-            self.slots.setdefault(variable, made)  # another thread may have been quicker
-        return self.slots.get(variable, {})
+            slots = self.slots.setdefault(variable, made)  # another thread may have been quicker
+        return slots or {}
 
     def apply_gradients(self, grads_and_variables: Iterable[tuple[Array, Variable]]) -> None:
         """Take one step, given `zip(gradients, variables)`. A gradient of None is skipped."""
@@ -146,17 +147,15 @@ class _BuiltIn(Optimizer):
     def _step(self, gradients: dict[Variable, Array], rate: Array) -> None:
         if type(self).update is not _BuiltIn.update or not may_overwrite():
             return super()._step(gradients, rate)
-        variables, updates = list(gradients), []
-        rates: dict[Any, Array] = {}
-        for (variable, grad), chosen in zip(
-            gradients.items(), self._formulas(variables), strict=True
-        ):
-            slots = self.slots.get(variable) or self.slots_of(variable)
+        rates: dict[Any, Array] = {}  # by the variables' dtype
+        updates, formulas = [], self._formulas(list(gradients))
+        for (variable, grad), chosen in zip(gradients.items(), formulas, strict=True):
             dtype = variable._snapshot._value.dtype
             if dtype not in rates:
-                rates[dtype] = np.array(unwrap(rate), _working_dtype(variable).char)
-            grad = np.asarray(unwrap(grad))
-            updates.append((chosen, grad, rates[dtype], (variable, *slots.values())))
+                rates[dtype] = np.array(rate._value, _working_dtype(variable).char)
+            slots = () if chosen.op is DESCENT else self.slots_of(variable).values()
+            grad = np.asarray(grad._value) if isinstance(grad, Tensor) else grad
+            updates.append((chosen, grad, rates[dtype], (variable, *slots)))
         return self._in_place.take(updates, self.step)
 
 
@@ -271,8 +270,8 @@ class Adam(_BuiltIn):
         return [self._with_decay(0.0)] * len(variables)
 
     def _with_decay(self, decay: float) -> Formula:
-        settings = {"beta1": float(self.beta1), "beta2": float(self.beta2), "eps": float(self.eps)}
-        return formula(ADAM, **settings, decay=decay)
+        beta1, beta2, eps = float(self.beta1), float(self.beta2), float(self.eps)
+        return formula(ADAM, beta1=beta1, beta2=beta2, eps=eps, decay=decay)
 
 
 class AdamW(Adam):
