@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import functools
 import inspect
+import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,12 @@ from gradtape.ops.op import Array
 from gradtape.ops.tensor import NotNumbers
 from gradtape.ops.values import as_tensor, cast, operand
 from gradtape.ops.variable import Variable, assign_together
+
+# The usual attributes that hold nothing. A training loop looks through all of them at every step.
+_BARE = frozenset(
+    {int, float, bool, str, types.NoneType, types.FunctionType, *map(type, map(np.dtype, "efd"))}
+)
+_Found = dict[int, tuple[tuple[Any, ...], Any]]  # objects by id, each with the keys that lead to it
 
 
 class Module:
@@ -50,7 +57,7 @@ class Module:
     @property
     def modules(self) -> list["Module"]:
         """This module, and all those inside it."""
-        return list(find(Module, self).values())
+        return _all(Module, self)
 
     @property
     def named_variables(self) -> dict[str, Variable]:
@@ -60,7 +67,7 @@ class Module:
     @property
     def variables(self) -> list[Variable]:
         """Every variable, running statistics included."""
-        return list(self.named_variables.values())
+        return _all(Variable, self)
 
     @property
     def trainable_variables(self) -> list[Variable]:
@@ -130,13 +137,13 @@ def is_module(x: Any) -> bool:
 
 
 def _children(x: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         return enumerate(x)
-    if isinstance(x, Module | dict):
+    if isinstance(x, (Module, dict)):
         return (x if isinstance(x, dict) else vars(x)).items()
-    if dataclasses.is_dataclass(type(x)):
+    if hasattr(type(x), "__dataclass_fields__"):
         return [(field.name, getattr(x, field.name)) for field in dataclasses.fields(x)]
-    if isinstance(x, set | frozenset | deque) and any(isinstance(y, Module | Variable) for y in x):
+    if isinstance(x, (set, frozenset, deque)) and any(isinstance(y, Module | Variable) for y in x):
         raise TypeError(
             f"A module keeps variables or layers in a {type(x).__name__}, where they have no "
             "lasting names. Keep them in a list, tuple or dict."
@@ -144,20 +151,24 @@ def _children(x: Any) -> Iterable[tuple[Any, Any]]:
     return ()
 
 
-def _walk(x: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(x, int | float | str | None) or id(x) in seen:
-        return
-    seen.add(id(x))
-    yield path, x
-    for key, child in _children(x):
-        yield from _walk(child, f"{path}.{key}" if path else str(key), seen)
+def _walk(x: Any, keys: tuple[Any, ...], found: _Found) -> _Found:
+    found[id(x)] = keys, x
+    if type(x) is not Variable:
+        for key, child in _children(x):
+            if type(child) not in _BARE and id(child) not in found:
+                _walk(child, (*keys, key), found)
+    return found
+
+
+def _all(kind: type, root: Any) -> list[Any]:
+    return [x for _, x in _walk(root, (), {}).values() if isinstance(x, kind)]
 
 
 def find(kind: type, root: Any) -> dict[str, Any]:
     """Each object of a class among nests and modules, by the first path that leads to it."""
     found: dict[str, Any] = {}
-    for path, x in _walk(root, "", set()):
-        if isinstance(x, kind) and found.setdefault(path, x) is not x:
+    for keys, x in _walk(root, (), {}).values():
+        if isinstance(x, kind) and found.setdefault(path := ".".join(map(str, keys)), x) is not x:
             raise ValueError(f"Two parts of a module have the name {path!r}. Rename one of them.")
     return found
 
