@@ -14,13 +14,13 @@ from gradtape.ops.values import cast
 
 def global_norm(gradients: Any) -> Array:
     """The Euclidean norm of all the values in a nest, in float64. None counts as zero."""
-    total = 0.0
+    totals = []
     for leaf in nest.flatten(gradients):
         if leaf is not None:
             x = as_float(leaf)
             for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
-                total = total + sum_of_squares(part, axis=tuple(range(x.ndim)), keepdims=False)
-    return sqrt(total)
+                totals.append(sum_of_squares(part, axis=tuple(range(x.ndim)), keepdims=False))
+    return sqrt(np.stack(totals).sum() if totals else 0.0)
 
 
 def clip_by_global_norm(gradients: Any, max_norm: Array) -> tuple[Any, Array]:
@@ -32,11 +32,13 @@ def clip_by_global_norm(gradients: Any, max_norm: Array) -> tuple[Any, Array]:
         raise ValueError(f"clip_by_global_norm got max_norm={max_norm}. It must be positive.")
     norm = global_norm(gradients)
     factor = 1 / np.maximum(norm / max_norm, 1)
+    factors: dict[Any, Array] = {}  # by the gradients' dtype; it may be too small for float16
 
     def scaled(leaf: Array) -> Array:
         x = as_float(leaf)
-        wide = np.promote_types(x.dtype, np.float32)  # the factor may be too small for float16
-        product = multiply(x, cast(factor, wide))
-        return product if wide == x.dtype else cast(product, x.dtype)
+        if (dtype := x.dtype) not in factors:
+            factors[dtype] = cast(factor, np.promote_types(dtype, np.float32))
+        product = multiply(x, factors[dtype])
+        return cast(product, dtype) if dtype.char == "e" else product
 
     return nest.map_leaves(lambda leaf: leaf if leaf is None else scaled(leaf), gradients), norm
