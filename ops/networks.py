@@ -1,6 +1,8 @@
 """The ops that networks spend their time in, fused to save passes over memory."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -76,8 +78,32 @@ standardize = primitive(
 )
 
 
+def _running_moments(
+    x: Array, mean: Array, variance: Array, axis: Shape, decay: float, total: Any = np.sum
+) -> tuple[Array, Array]:
+    x, count = x.astype(mean.dtype, copy=False), math.prod([x.shape[i] for i in axis])
+    centre = total(x, axis, keepdims=False) / count
+    squares = x - centre
+    squares *= squares
+    spread = total(squares, axis, keepdims=False) / (count - 1)
+    return decay * mean + (1 - decay) * centre, decay * variance + (1 - decay) * spread
+
+
+# Moves a running mean and variance towards those of a batch, whose leading axes are `axis`.
+running_moments = primitive(
+    "RunningMoments",
+    _running_moments,
+    large_kernel=functools.partial(_running_moments, total=sum_kernel),
+    differentiable=False,
+    check=accepts_all,
+    shape=lambda x, mean, variance, **_: [mean, variance],
+)
+
+
 def _sum_of_squares(x: Array, axis: Shape, keepdims: bool) -> Array:
     wide = x.astype(np.float64)
+    if type(wide) is np.ndarray and len(axis) == x.ndim and not keepdims:
+        return wide.ravel().dot(wide.ravel())
     return (wide * wide).sum(axis, keepdims=keepdims)
 
 

@@ -20,7 +20,8 @@ def as_float(x: Array) -> Array:
     return x if x.dtype.kind in "fc" else cast(x, np.float64)
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid_kernel(x: Array) -> Array:
+    """The formula of `sigmoid`, for use in other kernels."""
     with np.errstate(over="ignore"):  # 1 / inf is the right answer, and neither tail loses digits
         return 1 / (1 + np.exp(-x))
 
@@ -41,7 +42,7 @@ _relu = primitive(
     arity=1,
     large_kernel=lambda x: _maximum(x, 0),
 )
-_sigmoid_op = formula_op("Sigmoid", _sigmoid, arity=1)
+_sigmoid_op = formula_op("Sigmoid", sigmoid_kernel, arity=1)
 
 
 def relu(x: Array) -> Array:

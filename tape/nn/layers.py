@@ -11,9 +11,10 @@ from gradtape.nn.images import as_sizes, conv2d, conv2d_transpose
 from gradtape.nn.initializers import Initializer, glorot_uniform, small_normal
 from gradtape.nn.module import Module
 from gradtape.ops.indexing import take_index
+from gradtape.ops.networks import running_moments
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.tensor import is_trainable
-from gradtape.ops.values import as_tensor, cast, operand, stop_gradient
+from gradtape.ops.values import as_tensor, cast, operand
 from gradtape.ops.variable import Variable
 
 Activation = Callable[[Array], Array] | None
@@ -45,12 +46,15 @@ class Layer(Module):
 
     def _input(self, x: Array, size: int) -> Array:
         x = operand(x)
-        if x.shape[-1:] != (size,) or not np.can_cast(x.dtype, self.dtype, "same_kind"):
+        is_ready = x.dtype == self.dtype
+        if x.shape[-1:] != (size,) or not (
+            is_ready or np.can_cast(x.dtype, self.dtype, "same_kind")
+        ):
             raise ValueError(
                 f"{type(self).__name__} got {x.dtype} values of shape {x.shape}. It was made for "
                 f"{self.dtype} values with a last axis of length {size}."
             )
-        return x if x.dtype == self.dtype else cast(x, self.dtype)
+        return x if is_ready else cast(x, self.dtype)
 
     def _output(self, y: Array, bias: Array) -> Array:
         y = y if bias is None else y + bias
@@ -94,7 +98,7 @@ class Dense(Layer):
         self.bias = self._weights("bias", np.zeros, out_size) if use_bias else None
 
     def forward(self, x: Array) -> Array:
-        return self._output(self._input(x, len(self.kernel)) @ self.kernel, self.bias)
+        return self._output(self._input(x, self.kernel.shape[0]) @ self.kernel, self.bias)
 
 
 class Conv2D(Layer):
@@ -161,7 +165,7 @@ class Embedding(Layer):
         self.table = self._weights("table", initializer, count, size)
 
     def forward(self, indices: Array) -> Array:
-        return take_index(self.table, checked_indices(indices, len(self.table), "Embedding"))
+        return take_index(self.table, checked_indices(indices, self.table.shape[0], "Embedding"))
 
 
 class LayerNorm(Layer):
@@ -174,7 +178,7 @@ class LayerNorm(Layer):
         self.bias = self._weights("bias", np.zeros, size)
 
     def forward(self, x: Array) -> Array:
-        return layer_norm(self._input(x, len(self.scale)), self.scale, self.bias, self.eps)
+        return layer_norm(self._input(x, self.scale.shape[0]), self.scale, self.bias, self.eps)
 
 
 class BatchNorm(LayerNorm):
@@ -196,12 +200,12 @@ class BatchNorm(LayerNorm):
         self.running_variance = Variable(np.ones(size, wide), False, "running_variance")
 
     def forward(self, x: Array) -> Array:
-        x = self._input(x, len(self.scale))
+        x = self._input(x, self.scale.shape[0])
         if not self.training:
             gain = self.scale / np.sqrt(self.running_variance + self.eps)
-            return self._input((x - self.running_mean) * gain + self.bias, len(self.scale))
+            return self._input((x - self.running_mean) * gain + self.bias, self.scale.shape[0])
         axes = tuple(range(x.ndim - 1))
-        self._track(cast(stop_gradient(x), self.running_mean.dtype), axes)
+        self._track(x, axes)
         return layer_norm(x, self.scale, self.bias, self.eps, axes)
 
     def _track(self, x: Array, axes: Shape) -> None:
@@ -211,11 +215,11 @@ class BatchNorm(LayerNorm):
                 f"BatchNorm got shape {x.shape} in training, which is too few values for a "
                 "variance. Use a larger batch, or call model.eval() first."
             )
-        mean = x.mean(axes)
-        variance = ((x - mean) ** 2).sum(axes) / (count - 1)
-        for running, now in ((self.running_mean, mean), (self.running_variance, variance)):
-            if isinstance(running, Variable):  # with_parameters may have put a value in its place
-                running.assign(self.decay * running + (1 - self.decay) * now)
+        running = self.running_mean, self.running_variance
+        moved = running_moments(x, *running, axis=axes, decay=self.decay)
+        for old, new in zip(running, moved, strict=True):
+            if isinstance(old, Variable):  # with_parameters may have put a value in its place
+                old.assign(new)
 
 
 class Dropout(Module):

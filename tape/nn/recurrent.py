@@ -8,7 +8,8 @@ from gradtape.nn.initializers import glorot_uniform, orthogonal
 from gradtape.nn.layers import Layer
 from gradtape.ops.elementwise import where
 from gradtape.ops.op import Array, Shape
-from gradtape.ops.softmax import sigmoid
+from gradtape.ops.recurrent import blocks_of, lstm_cell
+from gradtape.ops.softmax import real_floats, sigmoid
 from gradtape.ops.values import as_tensor, operand
 
 
@@ -45,10 +46,11 @@ class Recurrent(Layer):
             )
         parts = self._first_state(state, (*x.shape[:-2], self.size))
         x = x if mask is None else where(mask[..., None], x, 0)  # padding may hold anything
-        drives = x @ self.kernel + self.bias  # one large product, rather than one for each time
+        # One large product, rather than one for each time.
+        drives = np.moveaxis(real_floats(x, type(self).__name__), -2, 0) @ self.kernel + self.bias
         outputs = []
         for time in range(x.shape[-2]):
-            new = self.step(drives[..., time, :], *parts)
+            new = self.step(drives[time], *parts)
             if mask is not None:
                 new = tuple(
                     [where(mask[..., time, None], *pair) for pair in zip(new, parts, strict=True)]
@@ -70,9 +72,6 @@ class Recurrent(Layer):
             )
         return tuple([as_tensor(self._input(part, self.size)) for part in parts])
 
-    def _blocks(self, x: Array) -> list[Array]:
-        return [x[..., start : start + self.size] for start in range(0, x.shape[-1], self.size)]
-
 
 class LSTM(Recurrent):
     """Long short-term memory. Its state is the pair (output, memory).
@@ -88,9 +87,7 @@ class LSTM(Recurrent):
 
     def step(self, drive: Array, *state: Array) -> tuple[Array, ...]:
         output, memory = state
-        write, keep, candidate, read = self._blocks(drive + output @ self.recurrent_kernel)
-        memory = sigmoid(keep) * memory + sigmoid(write) * np.tanh(candidate)
-        return sigmoid(read) * np.tanh(memory), memory
+        return lstm_cell(drive + output @ self.recurrent_kernel, memory)  # type: ignore[no-any-return]
 
 
 class GRU(Recurrent):
@@ -109,6 +106,6 @@ class GRU(Recurrent):
     def step(self, drive: Array, *state: Array) -> tuple[Array, ...]:
         (output,) = state
         echo, split = output @ self.recurrent_kernel + self.recurrent_bias, 2 * self.size
-        reset, keep = self._blocks(sigmoid(drive[..., :split] + echo[..., :split]))
+        reset, keep = blocks_of(sigmoid(drive[..., :split] + echo[..., :split]), self.size)
         candidate = np.tanh(drive[..., split:] + reset * echo[..., split:])
         return (candidate + keep * (output - candidate),)

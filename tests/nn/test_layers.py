@@ -207,3 +207,15 @@ def test_initializers():
 def test_bad_settings(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_running_statistics_follow_a_hot_loop(monkeypatch):
+    monkeypatch.setattr(gt.config, "native", False)
+    layer, gain, x = nn.BatchNorm(3, decay=0.5, dtype=float), gt.Variable(1.0), normal(4, 3)
+    mean, variance = 0, 1
+    for step in range(12):
+        with gt.GradientTape() as tape:
+            loss = np.sum(layer(gain * (step * x)) ** 3)
+        tape.gradient(loss, layer.trainable_variables)
+        mean, variance = (mean + step * x.mean(0)) / 2, (variance + step**2 * x.var(0, ddof=1)) / 2
+    assert_close([layer.running_mean, layer.running_variance], [mean, variance])

@@ -7,6 +7,7 @@ import numpy
 import scipy.special
 
 import gradtape as gt
+from gradtape.ops.recurrent import lstm_cell
 from samples.record import complex_normal, normal, sample, uniform
 
 
@@ -196,4 +197,19 @@ sample(
     uniform(1, 2, 2, 3),
     normal(2),
     reference=lambda np, x, y: [z / np.sqrt(np.sum(x * x) + y @ y) / 2 for z in (x, y)],
+)
+
+
+def lstm_cell_reference(np, gates, memory):
+    write, keep, candidate, read = np.split(gates, 4, -1)
+    memory = memory / (1 + np.exp(-keep)) + np.tanh(candidate) / (1 + np.exp(-write))
+    return np.tanh(memory) / (1 + np.exp(-read)), memory
+
+
+sample(
+    "lstm_cell",
+    lambda np, *xs: lstm_cell(*xs),
+    normal(3, 8),
+    normal(3, 2),
+    reference=lstm_cell_reference,
 )
