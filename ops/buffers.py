@@ -98,20 +98,24 @@ def aligned_bytes(nbytes: int) -> np.ndarray[Any, Any]:
 
 def end_round() -> None:
     """Note the end of a step, and now and then give back what has lain idle."""
-    global _round, _pooled
+    global _round
     _round += 1
-    if _round % _PATIENCE or not _shelves:
-        return
-    stale = _round - _PATIENCE
+    if _shelves and not _round % _PATIENCE:
+        give_back(idle_for=_PATIENCE)
+
+
+def give_back(idle_for: int = -1) -> None:
+    """Free the buffers that have lain idle for more than some rounds; by default, all idle ones."""
+    global _pooled
+    stale = _round - idle_for
     for nbytes, shelf in list(_shelves.items()):
-        if shelf.last_round < stale:
-            _shelves.pop(nbytes, None)
-            continue
         try:
             while shelf.returned[0].round < stale:
                 del shelf.loans[id(shelf.returned.pop(0))]
         except IndexError:  # none is left
             pass
+        if shelf.last_round < _round - _PATIENCE:
+            _shelves.pop(nbytes, None)
     _pooled = sum(nbytes * len(shelf.loans) for nbytes, shelf in list(_shelves.items()))
 
 

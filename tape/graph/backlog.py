@@ -35,7 +35,7 @@ class Backlog:
         """The results that somebody holds, and that have no value yet."""
         return [x for ref in self.promised if type(x := ref()) is Deferred]
 
-    def perform(self, tapes: list[Tape], inputs: Sequence[Any] = (), *outermost: Listener) -> None:
+    def perform(self, tapes: list[Tape], inputs: Sequence[Any], *outermost: Listener) -> None:
         """Make the calls one by one, so that the tapes record them and the results get values."""
         waiting = self.waiting()
         if self.steps:

@@ -19,7 +19,7 @@ from gradtape.graph.script import END, GRADIENT, WATCH, Call, Scene, Site, Step,
 from gradtape.ops.deferred import Deferred, Place
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.float_errors import ERRSTATE, errors_are_wanted
-from gradtape.ops.listeners import OPEN, Stack, current
+from gradtape.ops.listeners import OPEN, Listener, Stack, current
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.tensor import Tensor, is_trainable, unwrap
 from gradtape.ops.variable import Variable
@@ -289,16 +289,18 @@ class Deferral:
         if ending and (replayed := ending.replay(backlog, waiting)):
             self._replayed = replayed
         elif ending and ending.structure.is_due():
-            ending.compile(backlog, waiting, self._tapes)
+            ending.compile(backlog, waiting, self._perform)
         else:
-            backlog.perform(self._tapes)
+            self._perform()
 
-    def _perform(self) -> None:
-        self._backlog.perform(self._tapes)
+    def _perform(self, inputs: Sequence[Any] = (), *outermost: Listener) -> list[Any]:
+        """Work off the backlog. Gives what remains of each tape that is retired."""
+        self._backlog.perform(self._tapes, inputs, *outermost)
         for tape, wiring in self._retired.copy().items():
             if not wiring:
                 self._retired[tape] = Wiring(tape)
                 tape.clear()
+        return list(map(self._retired.get, self._tapes))
 
     # Learning a script.
 

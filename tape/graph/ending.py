@@ -41,8 +41,10 @@ class Ending(Step):
             x.become(value, tensor_id)
         return functools.partial(_wiring, self._wirings, self._ids, ids)
 
-    def compile(self, backlog: Backlog, waiting: list[Deferred], tapes: list[Tape]) -> None:
-        """Make the calls under a trace, and keep the program."""
+    def compile(
+        self, backlog: Backlog, waiting: list[Deferred], perform: Callable[..., list[Wiring]]
+    ) -> None:
+        """Have `perform(inputs, trace)` make the calls, and keep the program."""
         inputs, ids = list(backlog.operands.inputs), list(backlog.operands.known)
         trace, positions = Trace(), []
         new = [x for step in backlog.steps for x in step.operands if type(x) not in (Place, int)]
@@ -52,10 +54,10 @@ class Ending(Step):
             if type(x := inputs[position]) in (Tensor, Number):
                 trace.add_input(x.id, x._value)
                 positions.append(position)
-        backlog.perform(tapes, inputs, trace)
+        wirings = perform(inputs, trace)
         if trace.doubt or trace.reads or trace.writes:
             return
-        self._ids, self._wirings = ids + [x.id for x in waiting], list(map(Wiring, tapes))
+        self._ids, self._wirings = ids + [x.id for x in waiting], wirings
         trace.graph.outputs = list(map(trace.value_of, waiting))
         program = Program(trace.graph, [inputs[position]._value for position in positions])
         del program.graph  # nobody will ask for its source, and a long tape's graph is large

@@ -36,7 +36,9 @@ class Program:
 
             self._replay = runner = Runner(graph, [examples[i] for i in self.used])
             self.is_native, self.unshared = runner.pays, runner.unshared
-        if not self.is_native:
+        if self.is_native:
+            buffers.give_back()  # its arena does the work of what the ops have pooled
+        else:
             writer = Writer(graph)
             self.unshared = writer.unshared
             # A replay may follow a branch that a guard then rejects, so it gives no warnings.
