@@ -18,7 +18,7 @@ from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.tensor import Tensor, unwrap, wrap
 from gradtape.ops.values import or_zeros
 from gradtape.tape import Tape
-from gradtape.transforms.forward import jvp
+from gradtape.transforms.jvp import jvp
 
 
 class _Inspector(GradientRegistry):

@@ -44,8 +44,9 @@ if TYPE_CHECKING:  # what `__getattr__` loads, spelled out for editors and type 
     from gradtape.graph.spec import TensorSpec as TensorSpec
     from gradtape.transforms.custom import custom_gradient, grad_pass_through
     from gradtape.transforms.flatten import flatten
-    from gradtape.transforms.forward import ForwardAccumulator, jvp
+    from gradtape.transforms.forward import ForwardAccumulator
     from gradtape.transforms.jacobian import hessian, jacobian
+    from gradtape.transforms.jvp import jvp
     from gradtape.transforms.recompute import recompute_grad
     from gradtape.transforms.reverse import grad, hvp, value_and_grad, vjp
     from gradtape.twins import *  # noqa: F403
@@ -100,7 +101,8 @@ _NAMES_IN = {
     "graph.spec": ["TensorSpec"],
     "transforms.custom": ["custom_gradient", "grad_pass_through"],
     "transforms.flatten": ["flatten"],
-    "transforms.forward": ["ForwardAccumulator", "jvp"],
+    "transforms.forward": ["ForwardAccumulator"],
+    "transforms.jvp": ["jvp"],
     "transforms.jacobian": ["hessian", "jacobian"],
     "transforms.recompute": ["recompute_grad"],
     "transforms.reverse": ["grad", "hvp", "value_and_grad", "vjp"],

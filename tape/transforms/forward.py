@@ -1,4 +1,4 @@
-"""Forward mode: `ForwardAccumulator`, and `jvp` on top of it."""
+"""`ForwardAccumulator`: forward mode for the ops of a `with` block."""
 
 import contextlib
 import contextvars
@@ -6,13 +6,12 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from gradtape.curvature import nudge_for
-from gradtape.discarded import any_nan, found_nan
 from gradtape.gradient_tape import Unconnected
 from gradtape.gradients.registry import registry
 from gradtape.leaves import tensor_leaves, trainable_leaves
@@ -30,15 +29,9 @@ from gradtape.ops.variable import Variable
 from gradtape.settings import settings
 from gradtape.tape import LEAF
 from gradtape.transforms.arguments import (
-    as_results,
     directions_of,
-    like_arguments,
-    primals_and_tangents,
-    split_aux,
 )
 from gradtape.transforms.backlog import Backlog
-from gradtape.transforms.replay import Observer, Replay
-from gradtape.transforms.reverse import vjp
 from gradtape.transforms.tangents import push_forward, quick_tangent
 
 # Where ops on arrays give arrays, and nothing warns. It is far quicker to enter than two blocks.
@@ -289,56 +282,3 @@ class ForwardAccumulator(Listener):
 
 def _wrapped(tangent: Array) -> Array:
     return tangent if tangent is None or isinstance(tangent, Tensor) else wrap(tangent)
-
-
-@unwinding
-def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> Any:
-    """`f(*primals)` and its derivative in the direction of `tangents`, in one forward pass.
-
-    With `has_aux`, `f` returns `(value, aux)` and the result is `(value, tangent, aux)`.
-    """
-    inputs, given = primals_and_tangents(primals, tangents, "jvp")
-    observer = Observer()
-    with ForwardAccumulator(inputs, given) as accumulator, using(current().plus(observer)):
-        value, aux = split_aux(f(*inputs), has_aux, "jvp")
-        value = as_results(value)
-    tangent = accumulator.jvp(value, "zero")
-
-    # A NaN may be a zero in the direction meeting an infinite slope. Only a tape can tell.
-    floats = [x for x in nest.flatten(tangent) if is_trainable(x.dtype)]
-    if accumulator._needs_curvature or _has_nan(floats):
-
-        def again(*inputs: Any) -> Any:
-            with using(current().plus(Replay(observer))):
-                return split_aux(f(*inputs), has_aux, "jvp")[0]
-
-        tangent = _by_tapes(again, inputs, list(accumulator._primals.values()), tangent)
-    return like_arguments(
-        (value, tangent, aux) if has_aux else (value, tangent), (primals, tangents)
-    )
-
-
-def _has_nan(tensors: list[Tensor]) -> bool:
-    if current().listeners:
-        return found_nan(tensors)
-    return _ON_ARRAYS.copy().run(any_nan, *map(unwrap, tensors))
-
-
-def _by_tapes(f: Callable[..., Any], inputs: Any, directions: Any, tangent: Any) -> Any:
-    """The same tangent, as the transpose of the pullback."""
-    leaves = nest.flatten(tangent)
-    floats = [i for i, leaf in enumerate(leaves) if is_trainable(leaf.dtype)]
-
-    def float_results(*inputs: Any) -> list[Any]:
-        results = nest.flatten(as_results(f(*inputs)))
-        return [results[i] for i in floats]
-
-    value, pullback = vjp(float_results, *inputs)
-    try:
-        _, transpose = vjp(pullback, [wrap(np.ones(y.shape, y.dtype)) for y in value])
-        (found,) = transpose(nest.pack(inputs, directions))
-    except LookupError:  # a rule that cannot be transposed
-        return tangent
-    for i, leaf in zip(floats, found, strict=True):
-        leaves[i] = leaf
-    return nest.pack(tangent, leaves)

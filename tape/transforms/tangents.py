@@ -19,18 +19,17 @@ from gradtape.gradients.registry import Rule, registry
 from gradtape.ops import nest
 from gradtape.ops.dispatch import apply, run_kernel
 from gradtape.ops.elementwise import select
-from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current
 from gradtape.ops.op import OPS, Array, Op
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.reductions import summed
 from gradtape.ops.shapes import broadcast
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap, wrap
-from gradtape.ops.values import as_tensor, cast, operand, zeros
+from gradtape.ops.values import cast, operand, zeros
 from gradtape.plan import Plan
 from gradtape.saving import positions_read
-from gradtape.sweep import Sweep, as_tensors, conform
-from gradtape.tape import Tape
+from gradtape.sweep import as_tensors
+from gradtape.transforms.transposing import OpaqueRule, by_transposing_twice, run_rule
 
 
 def sweep_forward(plan: Plan, tangents: dict[int, Array]) -> list[Array]:
@@ -75,7 +74,7 @@ def push_forward(op: ForwardOperation, tangents: Sequence[Array]) -> list[Array]
     elif definition and definition.foreign == rule.foreign:  # an override need not suit the kind
         results = _by_kind(definition, record, rule, tangents)
     if results is None:
-        results = _by_transposing_twice(op, rule, tangents)
+        results = by_transposing_twice(op, rule, tangents)
     return list(
         map(fitted, results if isinstance(results, tuple | list) else [results], op.outputs)
     )
@@ -213,14 +212,14 @@ def _elementwise(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) ->
     (output,) = op.outputs
     if rule.foreign:
         try:  # this way notices a rule that is not linear in its upstream
-            return _by_transposing_twice(_on_arrays(op), rule, tangents)
-        except _Opaque:
+            return by_transposing_twice(_on_arrays(op), rule, tangents)
+        except OpaqueRule:
             pass
     terms = []
     for i, tangent in enumerate(tangents):
         if tangent is not None:
             only_this = op._replace(needs=tuple([j == i for j in range(len(tangents))]))
-            terms.append(_contributions(only_this, rule, [fitted(tangent, output)])[i])
+            terms.append(run_rule(only_this, rule, [fitted(tangent, output)])[i])
     if any(term is None or term.shape != output.shape for term in terms):
         return None  # the rule summed over a broadcast axis by itself
     return sum(terms[1:], terms[0])
@@ -229,13 +228,9 @@ def _elementwise(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) ->
 def _reduction(op: ForwardOperation, rule: Rule, tangent: Array) -> Array:
     """Each element reaches one result, so an upstream of ones gives every slope."""
     (output,) = op.outputs
-    (slopes,) = _contributions(op, rule, [np.ones(output.shape, output.dtype)])
+    (slopes,) = run_rule(op, rule, [np.ones(output.shape, output.dtype)])
     terms = select(slopes != 0, slopes * tangent, 0) if rule.discards else slopes * tangent
     return summed(terms, axis=op.attrs["axis"], keepdims=op.attrs["keepdims"])
-
-
-def _contributions(op: ForwardOperation, rule: Rule, upstreams: list[Array]) -> Sequence[Array]:
-    return Sweep(Plan([], [], [], registry)).contributions(op, rule, upstreams)
 
 
 def _on_arrays(op: ForwardOperation) -> ForwardOperation:
@@ -275,64 +270,3 @@ def run_attached(op: ForwardOperation, name: str, values: Sequence[Array]) -> li
         raise TypeError("The rule uses values made in plain NumPy, so it runs as an opaque op.")
     tensors = [x if isinstance(x, Tensor) else wrap(np.asarray(x)) for x in values]
     return list(op.attrs[name](tensors))
-
-
-def _by_transposing_twice(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:
-    """Any gradient rule is linear in its upstream, so its own gradient there is the tangent."""
-    was_plain = current().plain
-    upstreams = [wrap(zeros(output.shape, output.dtype)) for output in op.outputs]
-    targets, seeds = [], []
-    tape = Tape()
-    tape.open()
-    try:
-        for upstream in upstreams:
-            tape.watch(upstream)
-        gradients = _contributions(as_tensors(op), rule, upstreams)
-        for gradient, x, tangent in zip(gradients, op.inputs, tangents, strict=True):
-            if gradient is not None and tangent is not None:
-                gradient = scatter([gradient], x.shape) if type(gradient) is Piece else gradient
-                targets.append(as_tensor(conform(gradient, x)))
-                seeds.append(tangent if type(tangent) is Tensor else wrap(tangent))
-    finally:
-        tape.close()
-    try:
-        if rule.foreign:
-            _check_linear(tape, op)
-        found = tape.compute_gradient(targets, upstreams, seeds)
-    finally:
-        tape.clear()
-    return list(map(unwrap, found)) if was_plain else found
-
-
-class _Opaque(LookupError):
-    """A rule runs only on plain arrays, so it cannot be transposed."""
-
-
-# The elementwise ops and reductions that are linear.
-_LINEAR = {"Add", "Subtract", "Negative", "Sum", "Where", "ZerosLike"}
-_LINEAR |= {"Identity", "Cast", "Conjugate", "Real", "Imag"}
-
-
-def _check_linear(tape: Tape, op: ForwardOperation) -> None:
-    """Refuse a user's rule that clips its upstream, say, or that runs only on plain arrays."""
-    faults = [cut for cuts in tape.cuts.values() for cut in cuts]
-    is_opaque = False
-    for step in tape.producers.values():
-        name, tracked = step.op_name, [each in tape.producers for each in step.input_ids]
-        if name not in OPS:
-            is_opaque |= bool(tracked)
-        elif name == "Multiply" or OPS[name].kind == "multilinear":
-            faults += [name] * (sum(tracked) > 1)
-        elif name == "Divide":
-            faults += [name] * tracked[1]
-        elif OPS[name].kind in ("elementwise", "reduction") and name not in _LINEAR:
-            faults.append(name)
-    if is_opaque or faults:
-        reason = (
-            "runs only on plain arrays" if is_opaque else f"applies {faults[0]} to its upstream"
-        )
-        raise (_Opaque if is_opaque else LookupError)(
-            "Forward mode cannot be derived from the gradient rule of "
-            f"{op.attrs.get('function_name', op.op_name)}, which {reason}. Use reverse mode, or "
-            "give the rule a jvp."
-        )
