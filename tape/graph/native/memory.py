@@ -1,52 +1,91 @@
 """The memory plan: give each buffer a place in one arena, reusing those of the dead."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gradtape.graph.native.fusion import Launch
 from gradtape.graph.native.layout import Buffer, ceil_div
 from gradtape.graph.native.loops import LoopKernel
+from gradtape.ops import buffers as pool
 
 _ALIGNMENT = 64
 _LARGE = 4096  # bytes
 
+Lives = dict[Buffer, tuple[int, int]]  # the first and the last step that touch each buffer
 
-def plan_arena(steps: Sequence[Any], lasting: Iterable[Buffer], first_output: int) -> int:
-    """Set the buffers' offsets, and return the size of the arena.
+
+def plan_arena(steps: Sequence[Any], lasting: list[Buffer], first_output: int) -> int:
+    """Give each buffer a place, and return the size of the arena.
 
     The `lasting` buffers are read after the last step. Slots from `first_output` on are new arrays.
     """
-    uses = [*[[view.buffer for view in step.views] for step in steps], list(lasting)]
-    last_use = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
-    first_use = {buffer: time for time in range(len(uses))[::-1] for buffer in uses[time]}
+    uses = [*[[view.buffer for view in step.views] for step in steps], lasting]
+    lives: Lives = {}
+    for time, buffers in enumerate(uses):
+        for buffer in buffers:
+            if not 0 < buffer.slot < first_output:
+                lives[buffer] = lives.get(buffer, (time,))[0], time
 
-    # A loop may write over an array that it is the last to read, which is still in the cache.
+    heirs = _heirs(steps, lives)
+    # NumPy's kernels find a buffer in the arena or at the start of a slot, and nowhere else.
+    exposed = [x.buffer for step in steps if type(step) is not Launch for x in step.views]
+    _lodge_in_outputs(lives, {heirs.get(x, x) for x in exposed}, len(uses))
+
+    born: list[list[Buffer]] = [[] for _ in uses]
+    dying: list[list[Buffer]] = [[] for _ in uses]
+    for buffer, (first, last) in lives.items():
+        if buffer.slot == 0:
+            born[first].append(buffer)
+            dying[last].append(buffer)
+    arena = _Arena()
+    for new, old in zip(born, dying, strict=True):
+        for buffer in new:
+            buffer.offset = arena.take(_padded(buffer))
+        for buffer in old:
+            arena.give_back(buffer.offset, _padded(buffer))
+    for buffer, heir in heirs.items():
+        buffer.slot, buffer.offset = heir.slot, heir.offset
+    return arena.size
+
+
+def _heirs(steps: Sequence[Any], lives: Lives) -> dict[Buffer, Buffer]:
+    """A loop may write over an array that it is the last to read, which is still in the cache.
+
+    Gives the last buffer of each such line of succession, whose life then covers all of theirs.
+    """
     heirs: dict[Buffer, Buffer] = {}
     for time, step in enumerate(steps):
-        taken = set()
         for old, new in _overwritable(step):
-            is_free = old.slot == 0 and last_use[old] == time and old not in heirs
-            is_new = first_use[new] == time and not 0 < new.slot < first_output
-            if is_free and is_new and new not in taken:
-                heirs[old] = new
-                taken.add(new)
+            if old in lives and new in lives and old.slot == 0:
+                (first, last), (birth, death) = lives[old], lives[new]
+                if first < last == time == birth:
+                    heirs[old], lives[new] = new, (first, death)
+                    del lives[old]
     for old in reversed(heirs):
-        heirs[old] = last = heirs.get(heirs[old], heirs[old])
-        old.slot = last.slot
+        heirs[old] = heirs.get(heirs[old], heirs[old])
+    return heirs
 
-    arena, placed = _Arena(), set()
-    for time, buffers in enumerate(uses):
-        buffers = [x for x in dict.fromkeys([heirs.get(x, x) for x in buffers]) if x.slot == 0]
-        for buffer in buffers:
-            if buffer not in placed:
-                placed.add(buffer)
-                buffer.offset = arena.take(_padded(buffer))
-        for buffer in buffers:
-            if last_use[buffer] == time:
-                arena.give_back(buffer.offset, _padded(buffer))
-    for old, last in heirs.items():
-        old.offset = last.offset
-    return arena.size
+
+def _lodge_in_outputs(lives: Lives, unmovable: set[Buffer], duration: int) -> None:
+    """Move buffers that are alive when the arena is fullest into outputs not yet written."""
+    changes = [0] * (duration + 1)
+    for buffer, (first, last) in lives.items():
+        if buffer.slot == 0:
+            changes[first] += buffer.nbytes
+            changes[last + 1] -= buffer.nbytes
+    totals = list(itertools.accumulate(changes))
+    peak = totals.index(max(totals))
+    large = sorted([x for x in lives if x.nbytes >= pool.LARGE], key=lambda x: -x.nbytes)
+    room = {x: x.nbytes for x in reversed(large) if x.slot}  # the smallest first
+    for guest in large:
+        first, last = lives[guest]
+        if guest.slot == 0 and first <= peak <= last and guest not in unmovable:
+            fitting = (x for x in room if room[x] >= _padded(guest) and lives[x][0] > last)
+            if host := next(fitting, None):
+                guest.slot, guest.offset = host.slot, host.nbytes - room[host]
+                room[host] -= _padded(guest)
 
 
 def _overwritable(step: Any) -> Iterator[tuple[Buffer, Buffer]]:

@@ -14,7 +14,7 @@ from gradtape.graph.graph import Graph, Node, Value
 from gradtape.graph.native.extra_ops import window_strides
 from gradtape.graph.native.fusion import Launch, Loop
 from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
-from gradtape.graph.native.layout import View, ceil_div
+from gradtape.graph.native.layout import Buffer, View, ceil_div
 from gradtape.graph.native.panels import PackKernel
 from gradtape.graph.native.placing import JOINS, chosen_places, part_indices
 from gradtape.graph.native.recomputing import recomputed_values
@@ -28,6 +28,7 @@ _VIEWS = {"Reshape", "Transpose", "BroadcastTo", "GetItem", "Place", "Windows"}
 _ASSEMBLIES = {*JOINS, "Scatter", "SetItem"}
 _SCHEDULED = {*_VIEWS, *_ASSEMBLIES, "Contract", "TakeRows", "AddRows"}
 _OFTEN = 3  # products with the same right factor, which is then packed once for all
+_LARGE = 2**20  # bytes
 _PACKED_AT_ONCE = 2**16  # bytes
 
 
@@ -58,6 +59,7 @@ class Schedule:
         self._open: dict[Shape, Loop] = {}
         self._homes: dict[Value, Loop] = {}
         self._copies: dict[View, View] = {}
+        self._begun: set[Buffer] = set()
         self._packs: dict[tuple[PackKernel, View], View] = {}
         self._factors = Counter([x.inputs[1] for x in graph.nodes if x.op.name == "Contract"])
         fused = {x: dtype for x in graph.nodes if (dtype := working_dtype(x)) is not None}
@@ -152,9 +154,18 @@ class Schedule:
             self._views[result] = View.fresh(result.shape, dtype)
             loop.reduce(argument, REDUCTIONS[name], node.attrs["axis"], self._views[result])
         else:
+            self._begin_large_join(result)
             loop, arguments = self._join(result.shape, node.inputs, node.op)
             loop.registers[result] = loop.compute(name, dtype, *arguments)
         self._homes[result] = loop
+
+    def _begin_large_join(self, part: Value) -> None:
+        """The first part of a large array starts a loop, so what came before can be freed first."""
+        place = self._places.get(part)
+        if place and place.buffer.nbytes >= _LARGE and place.buffer not in self._begun:
+            self._begun.add(place.buffer)
+            if part.shape in self._open and place.buffer.nbytes > 16 * part.nbytes:
+                self._close(part.shape)
 
     def _view(self, node: Node, view: View) -> View:
         name, attrs, shape = node.op.name, node.attrs, node.outputs[0].shape
