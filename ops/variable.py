@@ -154,7 +154,7 @@ def swap_in(variables: Iterable[Variable], snapshots: Iterable[Tensor]) -> None:
 
 def locks_of(variables: Iterable[Variable]) -> list[Any]:
     """The locks of some variables, in the one order in which all threads take them."""
-    return [each._lock for each in sorted(variables, key=attrgetter("serial"))]
+    return sorted(set(map(attrgetter("_lock"), variables)), key=id)
 
 
 def holding(locks: list[Any], work: Callable[..., Any], *arguments: Any) -> Any:

@@ -69,6 +69,8 @@ class Optimizer:
         slots = self.slots.get(variable)
         if slots is None and (first := self.first_slots(variable)):
             made = {name: Variable(x, trainable=False, name=name) for name, x in first.items()}
+            for slot in made.values():  # they change only with the step, so one lock will do
+                slot._lock = self.step._lock
             slots = self.slots.setdefault(variable, made)  # another thread may have been quicker
         return slots or {}
 
