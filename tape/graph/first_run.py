@@ -19,7 +19,7 @@ from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import Stack, current, using
 from gradtape.ops.number import Number
 from gradtape.ops.tensor import Tensor, unwrap
-from gradtape.ops.variable import Variable
+from gradtape.ops.variable import Variable, locks_of
 
 _IMMUTABLE = (Tensor, np.generic, np.dtype, int, float, complex, str, bytes, type(None))
 
@@ -48,8 +48,8 @@ class Transaction(Relay):
     def undo(self, partly: bool = False) -> bool:
         """Put all the variables back, unless another thread has assigned to one of them since."""
         with contextlib.ExitStack() as locks:
-            for variable in sorted(self._after, key=lambda each: each.serial):
-                locks.enter_context(variable._lock)
+            for lock in locks_of(self._after):
+                locks.enter_context(lock)
             ours = [x for x, snapshot in self._after.items() if x._snapshot is snapshot]
             if len(ours) < len(self._after) and not partly:
                 return False

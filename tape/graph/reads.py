@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradtape.graph.source import Source
+
 VALUES = (int, float, complex, str, bytes, types.NoneType, range, slice, np.generic)
 _GONE = (LookupError, AttributeError, ValueError)  # what reading from an empty place raises
 _MOST_SPELT_OUT = 4000  # reads; more would take too long to compile
-_OWN_NAMES = ("cell_contents", "trainable", "__code__")  # attributes that generated code may name
+_ATTRIBUTES = {name: f"{{}}.{name} is not {{}}" for name in ("cell_contents", "__code__")}
+_PLAIN = (dict, list, types.MappingProxyType)
+_GET_ITEM = (dict.get, types.MappingProxyType.get, operator.getitem)
 
 
 class Read(NamedTuple):
@@ -75,7 +79,7 @@ class Reads:
         return self._changed_within()
 
     def _changed_within(self) -> str | None:
-        if not all(map(operator.is_, chain(*self._mappings), self._keys)):
+        if self._keys and not all(map(operator.is_, chain(*self._mappings), self._keys)):
             return "the keys of a dict changed"
         for is_same, label in self.contents:
             if not is_same():
@@ -83,45 +87,36 @@ class Reads:
         return None
 
     def compiled(self) -> Callable[[], str | None]:
-        """`changed`, several times quicker: the reads are spelt out as one long condition.
-
-        It reads as `len(h0) == v0 and h1[k1] is v1 and ...`, so no user's text becomes code.
-        """
+        """`changed`, several times quicker where nothing has: each read is spelt out."""
         if len(self.by_place) > _MOST_SPELT_OUT:
             return self.changed
-        names: dict[str, Any] = {"GONE": _GONE, "or_missing": or_missing, "in_full": self.changed}
-        names["within"], tests = self._changed_within, ["True"]
-        for i, read in enumerate(self.by_place.values()):
-            names.update(zip((f"g{i}", f"h{i}", f"k{i}", f"v{i}"), read, strict=False))
-            tests.append(_test_of(read).replace("#", str(i)))
-        rest = "within()" if self._mappings or self.contents else "None"
-        exec(_SOURCE.format(tests=" and ".join(tests), rest=rest), names)
-        return names.pop("changed")  # type: ignore[no-any-return]
+        source, empty = Source(), []
+        source.add("try:")
+        for read in self.by_place.values():
+            if read.get is operator.length_hint and type(read.holder) in _PLAIN and not read.value:
+                empty.append(read.holder)
+            else:
+                differs, *things = _test_of(read)
+                source.add(f"    if {differs}: raise LookupError", *things)
+        source.add("    if any({}): raise LookupError", empty)
+        source.add("except {}: return {}()", _GONE, self.changed)
+        if self._keys or self.contents:
+            source.add("return {}()", self._changed_within)
+        return source.function()
 
 
-_SOURCE = """
-def changed():
-    try:
-        same = {tests}
-    except GONE:
-        same = False
-    return {rest} if same else in_full()
-"""
-
-
-def _test_of(read: Read) -> str:
-    """The quickest way to see that a read holds, with # in place of its number."""
-    if read.value is ...:
-        return "or_missing(g#, h#, k#) is v#"
-    if read.get is operator.length_hint:
-        return "len(h#) == v#"
-    if read.get is getattr and read.key in _OWN_NAMES:
-        return f"h#.{_OWN_NAMES[_OWN_NAMES.index(read.key)]} is v#"
-    is_item = read.get in (dict.get, types.MappingProxyType.get, operator.getitem)
-    is_plain = type(read.holder) in (dict, list, types.MappingProxyType)
-    if is_item and is_plain and read.value is not None:  # which `get` also gives for no item
-        return "h#[k#] is v#"
-    return "g#(h#, k#) is v#"
+def _test_of(read: Read) -> tuple[Any, ...]:
+    """The quickest condition that tells that a read may be outdated, and the objects in it."""
+    get, holder, key, value, _ = read
+    if value is ...:
+        return "{}() is not ...", read.again
+    if get is operator.length_hint:
+        return "len({}) != {}", holder, value
+    if get is getattr and key in _ATTRIBUTES:
+        return _ATTRIBUTES[key], holder, value
+    if get in _GET_ITEM and type(holder) in _PLAIN and value is not None:  # None may be no item
+        return "{}[{}] is not {}", holder, key, value
+    return "{}({}, {}) is not {}", get, holder, key, value
 
 
 def place_of(get: Any, holder: Any, key: Any) -> Hashable:

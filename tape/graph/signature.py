@@ -45,6 +45,8 @@ class Same:
 def parts_of(x: Any) -> dict[Any, Any] | None:
     """What a plain container holds, in its own order. None for anything that is more than that."""
     kind = type(x)
+    if kind in _LEAVES:
+        return None
     if kind is dict:
         return x  # type: ignore[no-any-return]
     if issubclass(kind, (list, tuple, dict)):
@@ -59,14 +61,22 @@ def parts_of(x: Any) -> dict[Any, Any] | None:
 
 def unpack(x: Any, leaves: list[Any], key: list[Any]) -> None:
     """Add the leaves of a nest to one list, and a description of its containers to another."""
-    parts = None if type(x) in _LEAVES else parts_of(x)
-    if parts is None:
+    kind = type(x)
+    if kind is list or kind is tuple:
+        key += kind, len(x)
+    elif (parts := parts_of(x)) is not None:
+        key += kind, tuple(parts), *map(type, parts)
+        x = parts.values()
+    else:
         leaves.append(x)
         key.append(None)
         return
-    key += type(x), tuple(parts), *map(type, parts)
-    for part in parts.values():
-        unpack(part, leaves, key)
+    if _LEAVES.issuperset(map(type, x)):
+        leaves += x
+        key.append(...)  # no more containers in this one
+    else:
+        for part in x:
+            unpack(part, leaves, key)
 
 
 class Call(NamedTuple):
@@ -191,9 +201,9 @@ class Signature:
         key: list[Any] = []
         if kwargs or not _LEAVES.issuperset(map(type, args)):
             leaves = []
-            for x in args:
-                unpack(x, leaves, key)
-            unpack(kwargs, leaves, key)
+            unpack(args, leaves, key)
+            if kwargs:
+                unpack(kwargs, leaves, key)
         positions, values = [], []
         first: dict[int, int] = {}
         for position, x in enumerate(leaves):

@@ -1,28 +1,32 @@
 """`Step`: one traced call, with what it takes to stand in for another."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from gradtape.graph.picking import picker
 from gradtape.graph.reads import Read, Reads
-from gradtape.graph.signature import Call, same_objects
+from gradtape.graph.signature import Call
+from gradtape.graph.source import Source
 from gradtape.graph.stages import program_for
 from gradtape.graph.trace import Trace
-from gradtape.ops import nest
+from gradtape.ops import buffers, nest
 from gradtape.ops.listeners import OPEN, current
 from gradtape.ops.number import Number
-from gradtape.ops.tensor import Tensor, next_id, wrap
+from gradtape.ops.tensor import Tensor, next_id
 from gradtape.ops.variable import Variable, holding, locks_of, swap_in
 
-_new = object.__new__
+_DEEPEST = 20  # brackets within brackets, of which Python's parser takes only so many
 
 
 class Step:
-    """Replays a graph: gathers its inputs, hands back its results, and updates the variables."""
+    """Replays a graph: gathers its inputs, hands back its results, and updates the variables.
+
+    `replay(call)` gives the call's result, or NotImplemented if the graph does not hold for it.
+    It is written for this step alone, and calls its inputs x0, x1, ... and its outputs y0, y1, ...
+    """
 
     def __init__(
         self,
@@ -33,90 +37,117 @@ class Step:
         floats: Sequence[Read],
         rivals: dict[int, set[int]],
     ) -> None:
-        self._rivals = rivals  # by position, the tensors that the graph cannot take there
-        self._reads, self._writes = trace.reads, list(trace.writes)
-        self._locks = locks_of(self._writes)
-        self._floats, self.state = floats, state
+        """`rivals` has, by position, the tensors that the graph cannot take there."""
         for read in floats:
             state.let_vary(read)
-        for variable in self._reads:
-            state.add(getattr, variable, "trainable", "a variable's `trainable`")
-        self.changed = state.compiled()
-
+        self.state, self.changed = state, state.compiled()
         leaves = nest.flatten(result)
-        self._slots = [i for i, x in enumerate(leaves) if _is_computed(x)]
-        trace.graph.outputs = [
-            *[trace.value_of(leaves[i]) for i in self._slots],
-            *trace.writes.values(),
-        ]
-        examples = self._inputs(call)
-        self.program = program = program_for(trace.graph, examples)
-        self._used = None if len(program.used) == len(examples) else picker(program.used)
-        self._outside = [
-            i for i, at in enumerate(call.positions) if isinstance(call.leaves[at], np.ndarray)
-        ]
-        self._shared = [i for i in range(len(trace.graph.outputs)) if i not in program.unshared]
+        computed = list(filter(_is_computed, leaves))
+        trace.graph.outputs = [*map(trace.value_of, computed), *trace.writes.values()]
+        examples = [*call.values, *[x.value for x in floats], *[x._value for x in trace.reads]]
+        self.program = program_for(trace.graph, examples)
 
-        gives_arrays = call.gives_arrays(bool(trace.reads))
-        self._makers = [
-            _maker(leaves[slot], gives_arrays, i in program.unshared)
-            for i, slot in enumerate(self._slots)
-        ]
-        self._all_tensors = self._makers == [wrap] * len(leaves)
-        self._leaves = [None if _is_computed(x) else x for x in leaves]
-        skeleton = nest.pack(result, self._leaves)
-        self._pack: Callable[[list[Any]], Any] = functools.partial(nest.pack, skeleton)
-        if len(leaves) == 1 and leaves[0] is result:
-            self._pack = itemgetter(0)
-        elif type(result) in (list, tuple) and same_objects(leaves, list(result)):
-            self._pack = type(result)
+        source = Source("call")
+        self._write_checks(source, trace.reads, rivals)
+        self._write_run(source, trace, call, floats)
+        self._write_outputs(source, trace, computed, call.gives_arrays(bool(trace.reads)))
+        outputs = itertools.count()
+        names = [f"y{next(outputs)}" if _is_computed(x) else source.name(x) for x in leaves]
+        source.add(
+            f"if {{}}: {{}}(call, {{}}, [{', '.join(names)}])",
+            OPEN,
+            _tell_other_threads,
+            trace.reads,
+        )
+        source.add(f"return {_spelt_out(source, nest.pack(result, names))}")
+        self.replay: Callable[[Call], Any] = source.function()
+        if locks := locks_of(trace.writes):  # under which steps in several threads lose no update
+            self.replay = functools.partial(holding, locks, self.replay)
 
-    def replay(self, call: Call) -> Any:
-        """The call's result, or NotImplemented if the graph does not hold for it."""
-        if self._rivals and call.is_among(self._rivals):
-            self.program.failure = "an argument is a tensor that it closes over"
-            return NotImplemented
-        # Under the locks, steps in several threads lose no update.
-        outputs = holding(self._locks, self._run, call) if self._locks else self._run(call)
-        if outputs is None:
-            return NotImplemented
+    def _write_checks(self, source: Source, reads: list[Variable], rivals: Any) -> None:
+        def fail_if(condition: str, things: Sequence[Any], why: str) -> None:
+            source.add(
+                f"if {condition}: return {{}}({{}}, {{}})", *things, _fail, self.program, why
+            )
 
-        if self._all_tensors:
-            leaves = _wrap_all(outputs)
-        else:
-            leaves = self._leaves.copy()
-            for slot, make, output in zip(self._slots, self._makers, outputs):  # noqa: B905
-                leaves[slot] = make(output)
-        if OPEN:
-            self._tell_other_threads(call, leaves)
-        return self._pack(leaves)
+        if rivals:
+            fail_if("call.is_among({})", [rivals], "an argument is a tensor that it closes over")
+        if reads:
+            changed = " or ".join(["{}.trainable is not {}"] * len(reads))
+            things = [x for variable in reads for x in (variable, variable.trainable)]
+            fail_if(changed, things, "a variable's `trainable` changed")
 
-    def _inputs(self, call: Call) -> list[Any]:
-        inputs = call.values.copy()
-        for read in self._floats:
-            inputs.append(read.again())
-        for variable in self._reads:
-            inputs.append(variable._snapshot._value)
-        return inputs
+    def _write_run(self, source: Source, trace: Trace, call: Call, floats: Sequence[Read]) -> None:
+        inputs = [f"x{i}" for i in range(len(call.values))]
+        if inputs:
+            source.add(f"[{', '.join(inputs)}] = call.values")
+        inputs += [f"{source.name(read.again)}()" for read in floats]
+        inputs += [f"{source.name(variable)}._snapshot._value" for variable in trace.reads]
+        used = ", ".join([inputs[i] for i in self.program.used])
+        outputs = range(len(self.program.graph.outputs))
+        source.add(f"outputs = {{}}.run([{used}])", self.program)
+        source.add("if outputs is None: return NotImplemented")
+        source.add(f"[{', '.join([f'y{i}' for i in outputs])}] = outputs")
+        # The caller may write to its own arrays later.
+        arrays = [isinstance(call.leaves[at], np.ndarray) for at in call.positions]
+        if outside := ", ".join(itertools.compress(inputs, arrays)):
+            for i in outputs:
+                if i not in self.program.unshared:
+                    source.add(f"y{i} = {{}}(y{i}, {outside})", _apart_from)
 
-    def _run(self, call: Call) -> list[Any] | None:
-        """Assign the variables, and return the other outputs."""
-        inputs = self._inputs(call)
-        outputs = self.program.run(self._used(inputs) if self._used else inputs)
-        if outputs is None:
-            return None
-        for i in self._outside:  # the caller may write to its own arrays later
-            for j in self._shared:
-                if np.may_share_memory(outputs[j], inputs[i]):
-                    outputs[j] = outputs[j].copy()
-        if self._writes:
-            _assign_all(self._writes, _wrap_all(outputs[len(self._slots) :]))
-            del outputs[len(self._slots) :]
-        return outputs
+    def _write_outputs(
+        self, source: Source, trace: Trace, computed: list[Any], gives_arrays: bool
+    ) -> None:
+        """Turn each output into what the function gave in its place, and assign the variables."""
+        outputs = self.program.graph.outputs
+        for i, leaf in itertools.zip_longest(range(len(outputs)), computed):
+            if type(leaf) is Number:
+                source.add(f"y{i} = {{}}(y{i}).item()", np.asarray)
+            elif type(leaf) is np.ndarray:
+                source.add(f"y{i} = {{}}(y{i})", np.array)
+            elif leaf is None or not gives_arrays:  # `wrap`, in half the time that a call takes
+                source.add(
+                    f"t = {{}}({{}}); t._value = y{i}; t.id = {{}}(); t._tapes = (); y{i} = t",
+                    object.__new__,
+                    Tensor,
+                    next_id,
+                )
+            elif i not in self.program.unshared or outputs[i].nbytes < buffers.LARGE:
+                source.add(f"y{i} = {{}}(y{i})", as_array)  # a small array will serve again
+        if trace.writes:
+            snapshots = ", ".join([f"y{i}" for i in range(len(computed), len(outputs))])
+            source.add(f"{{}}({{}}, [{snapshots}])", _assign_all, list(trace.writes))
 
-    def _tell_other_threads(self, call: Call, leaves: list[Any]) -> None:
-        if outputs := [x for x in leaves if type(x) is Tensor]:
-            current().tell_strangers("gt.function", [*call.leaves, *self._reads], outputs)
+
+def _spelt_out(source: Source, names: Any, depth: int = 0) -> str:
+    """An expression that builds a nest, given that nest with the name of each leaf."""
+    kind = type(names)
+    if kind is str:
+        return str(names)
+    if kind not in (dict, list, tuple) or depth == _DEEPEST:
+        return f"{source.name(nest.pack)}({source.name(names)}, [{', '.join(nest.flatten(names))}])"
+    if kind is dict:
+        items = [f"{source.name(k)}: {_spelt_out(source, x, depth + 1)}" for k, x in names.items()]
+        return f"{{{', '.join(items)}}}"
+    parts = "".join([f"{_spelt_out(source, x, depth + 1)}, " for x in names])
+    return f"[{parts}]" if kind is list else f"({parts})"
+
+
+def _fail(program: Any, why: str) -> Any:
+    program.failure = why
+    return NotImplemented
+
+
+def _apart_from(output: Any, *arrays: Any) -> Any:
+    for array in arrays:
+        if np.may_share_memory(output, array):
+            return output.copy()
+    return output
+
+
+def _tell_other_threads(call: Call, reads: list[Variable], leaves: list[Any]) -> None:
+    if outputs := [x for x in leaves if type(x) is Tensor]:
+        current().tell_strangers("gt.function", [*call.leaves, *reads], outputs)
 
 
 def _assign_all(variables: list[Variable], snapshots: list[Tensor]) -> None:
@@ -130,31 +161,7 @@ def _is_computed(leaf: Any) -> bool:
     return type(leaf) in (Tensor, Number, np.ndarray)
 
 
-def _wrap_all(values: list[Any]) -> list[Any]:
-    """`wrap` each value, in half the time that calling it takes."""
-    tensors = []
-    for value in values:
-        tensor = _new(Tensor)
-        tensor._value, tensor.id, tensor._tapes = value, next_id(), ()
-        tensors.append(tensor)
-    return tensors
-
-
 def as_array(value: Any) -> Any:
     """A copy as NumPy would return it: an array, or a scalar if it has no axes."""
-    return _or_scalar(np.array(value))
-
-
-def _or_scalar(array: Any) -> Any:
+    array = np.array(value)
     return array if array.ndim else array[()]
-
-
-def _maker(leaf: Any, gives_arrays: bool, is_unshared: bool) -> Callable[[Any], Any]:
-    """How to turn an output of the graph into what the function returned in its place."""
-    if type(leaf) is Number:
-        return lambda value: np.asarray(value).item()
-    if type(leaf) is np.ndarray:
-        return np.array
-    if gives_arrays:
-        return _or_scalar if is_unshared else as_array
-    return wrap

@@ -64,6 +64,8 @@ class Runner:
         for view, _ in schedule.constants:
             self._give_slot(view)
         first_output = len(self._bound) + 1
+        self._small: list[Any] = []  # the shapes and dtypes of the outputs that have slots
+        self._large: list[Any] = []
         self._lay_out_results(schedule.results)
 
         lasting = [view.buffer for view in schedule.results]
@@ -84,13 +86,17 @@ class Runner:
     def _lay_out_results(self, results: list[View]) -> None:
         """An output is computed straight into the new array that the caller gets, if it can be."""
         first, outputs = len(self._bound), results[: self._outputs]
-        for view in outputs:
-            if _fills_own_buffer(view) and (view.is_contiguous or view.buffer.nbytes >= _COPIED):
+        own = [
+            view
+            for view in outputs
+            if _fills_own_buffer(view) and (view.is_contiguous or view.buffer.nbytes >= _COPIED)
+        ]
+        for view in sorted(own, key=lambda view: view.buffer.nbytes):
+            if not view.buffer.slot:
                 shape, dtype = view.shape, np.dtype(view.dtype.char)
                 self._give_slot(View(view.buffer, dtype, shape, contiguous(shape, dtype.itemsize)))
-        self._shapes = [view.shape for view in self._bound[first:]]
-        self._dtypes = [view.dtype for view in self._bound[first:]]
-        self._pooled = any(view.buffer.nbytes >= buffers.LARGE for view in self._bound[first:])
+                is_small = view.buffer.nbytes < buffers.LARGE
+                (self._small if is_small else self._large).append((shape, dtype))
 
         # The position in the slots of each result that is a whole new array. The rest are taken.
         whole = {
@@ -138,8 +144,9 @@ class Runner:
             inputs = list(inputs)
             for i, convert in self._conversions:
                 inputs[i] = convert(inputs[i])
-        fresh = map(buffers.empty if self._pooled else np.empty, self._shapes, self._dtypes)
-        arrays = (*inputs, *self._constants, *fresh)
+        arrays = (*inputs, *self._constants, *space.outputs())
+        if self._large:
+            arrays += tuple(itertools.starmap(buffers.empty, self._large))
         if (
             self._parallel
             or self.calls_numpy
@@ -166,7 +173,7 @@ class Runner:
             if self.calls_numpy or private
             else shared_arena(self._arena_size)
         )
-        space = Workspace(arena, self._forms, len(self._bound), rows)
+        space = Workspace(arena, self._forms, len(self._bound), rows, self._small)
         space.takers = [(i, space.taker(view, i >= self._outputs)) for i, view in self._taken]
         return space
 

@@ -1,6 +1,7 @@
 """`Workspace`: the memory of one run, and NumPy's way into it."""
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Container
@@ -15,6 +16,7 @@ from gradtape.ops.buffers import aligned_bytes
 from gradtape.ops.values import compact
 
 Taker = Callable[[tuple[Any, ...]], Any]
+(_ONLY_IN_LIST,) = map(sys.getrefcount, [object()])
 _this_thread = threading.local()
 
 
@@ -30,7 +32,9 @@ def shared_arena(nbytes: int) -> Any:
 class Workspace:
     """An arena, and the table of addresses through which kernels find their operands."""
 
-    def __init__(self, arena: Any, forms: Any, arrays: int, rows: tuple[Any, ...]) -> None:
+    def __init__(
+        self, arena: Any, forms: Any, arrays: int, rows: tuple[Any, ...], outputs: list[Any]
+    ) -> None:
         self._arena = arena
         self._slots = np.zeros(1 + arrays, np.int64)
         self._slots[0] = self._arena.ctypes.data
@@ -39,6 +43,22 @@ class Workspace:
         self.plan = self._plan.ctypes.data
         self._in_arena: dict[int, Any] = {}
         self.takers: list[tuple[int, Taker]] = []  # for the results that fill no slot, by position
+        self._outputs = outputs
+        self._newer, self._older = ([np.empty(*form) for form in outputs] for _ in range(2))
+        self._when_unused = _ONLY_IN_LIST * len(outputs)
+
+    def outputs(self) -> list[Any]:
+        """An array for each small output: that of two runs ago, if nothing refers to it any more.
+
+        That is ten times quicker than making one. The last run's are often this one's inputs.
+        """
+        arrays = self._older
+        if sum(map(sys.getrefcount, arrays)) != self._when_unused:
+            for i, references in enumerate(map(sys.getrefcount, arrays)):
+                if references != _ONLY_IN_LIST:  # a tensor, a view or an export has it
+                    arrays[i] = np.empty(*self._outputs[i])
+        self._older, self._newer = self._newer, arrays
+        return arrays
 
     def taker(self, view: View, as_number: bool) -> Taker:
         """A function that gives a result, given the arrays that are in the slots."""

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import math
 import pickle
 import re
@@ -158,6 +159,19 @@ def test_results_are_never_overwritten(size, wrap, back_end):
         kept[-1][3][0] = 7
     for i, results in enumerate(kept):
         assert_close([x[0] for x in results[:3]], [i, i, math.exp(i) + 1])
+
+
+@pytest.mark.parametrize("keep", [lambda y: y[1:], np.asarray, np.from_dlpack, gt.Variable])
+def test_a_result_that_lives_on_in_another_form_is_not_overwritten(keep, back_end):
+    f = gt.function(lambda x: (x + 1, x + 2))
+    kept = [keep(f(gt.constant([i, i]))[i % 2]) for i in range(8)]
+    assert [int(x[0]) for x in kept] == [i + 1 + i % 2 for i in range(8)]
+
+
+def test_a_very_deep_result():
+    f = gt.function(lambda x: functools.reduce(lambda rest, _: [rest], range(210), x + 1))
+    assert repr(f(np.float64(1))) == repr(f(np.float64(1)))
+    assert f.replays == 1
 
 
 def test_returned_nests(back_end):
