@@ -17,8 +17,8 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
 
     A formula's other parameters name what it reads: the inputs `x`, `y`, `z` and the result
     `out`. Tapes save only those. Keyword-only parameters take the op's attrs. None stands for an
-    input that has no derivative. Formulas are those of real calculus; for complex numbers the
-    conjugate is taken here.
+    input that has no derivative. Formulas are those of real calculus; where the slope is
+    complex, its conjugate is taken here.
     """
     reads = [_reads(formula) for formula in formulas]
     takes_attrs = any(formula and formula.__code__.co_kwonlyargcount for formula in formulas)
@@ -35,7 +35,7 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
                     f"{op_name} has no derivative for its input {len(gradients)}. Pass a constant "
                     "there, or wrap it in gt.stop_gradient."
                 )
-            elif is_complex or takes_attrs:
+            elif takes_attrs or (is_complex and any(_is_complex(values[i]) for i in positions)):
                 attrs = op.attrs if takes_attrs else {}
                 gradient = formula(conj(grad), *[values[i] for i in positions], **attrs)
                 gradients.append(conj(gradient))
@@ -48,6 +48,10 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
     registry.register(
         op_name, backward, saves=dict(enumerate(reads)), discards=discards, foreign=False
     )
+
+
+def _is_complex(value: Array) -> bool:
+    return bool(value.dtype.kind == "c" if hasattr(value, "dtype") else type(value) is complex)
 
 
 def _reads(formula: Callable[..., Any] | None) -> list[int]:
