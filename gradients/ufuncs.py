@@ -10,6 +10,7 @@ from gradtape.ops import slopes
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
 from gradtape.ops.softmax import sigmoid
+from gradtape.ops.ufuncs import ldexp
 
 LN2, LN10 = math.log(2), math.log(10)
 
@@ -68,7 +69,7 @@ derivative(
 
 derivative("Fmod", lambda grad: grad, by_divisor)
 derivative("Fraction", lambda grad: grad)
-derivative("Ldexp", lambda grad, y: np.ldexp(grad, y), None)
+derivative("Ldexp", lambda grad, y: ldexp(grad, y), None)
 derivative("Unwrap", lambda grad: grad)
 derivative("NextAfter", lambda grad: grad, flat, discards=True)
 derivative("Spacing", flat, discards=True)

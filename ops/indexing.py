@@ -16,7 +16,7 @@ from gradtape.ops.listeners import current
 from gradtape.ops.op import OPS, Array, Shape
 from gradtape.ops.operands import op_input
 from gradtape.ops.reductions import total_dtype
-from gradtape.ops.shapes import broadcast
+from gradtape.ops.shapes import NO_BYTES, broadcast
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import cast, is_python_integers, operand
 
@@ -171,7 +171,11 @@ def _batch_scatter(
 
 
 def _check_index(x: Array, *arrays: Array, index: Template) -> None:
-    np.empty(x.shape, np.dtype([]))[fill(index, arrays)]  # elements of no bytes: nothing is moved
+    stand_in = np.empty(x.shape, NO_BYTES)
+    if arrays and min(map(np.size, arrays)) and max(map(np.size, arrays)) > 256:
+        stand_in[fill(index, [array.min() for array in arrays])]
+        arrays = tuple([array.max() for array in arrays])  # the extremes tell for all
+    stand_in[fill(index, arrays)]
 
 
 _get = primitive(

@@ -42,7 +42,7 @@ arctanh_slope = formula_op("ArctanhSlope", _arctanh_slope, arity=1)
 def _scaled(x: Array, y: Array) -> tuple[Array, Array, Array, Array]:
     """Two sides divided by the longer one, their sum of squares, and that longer side."""
     limits = np.finfo(np.result_type(x, y))
-    x, y = (np.asarray(side, limits.dtype).clip(-limits.max, limits.max) for side in (x, y))
+    x, y = (np.minimum(np.maximum(side, limits.min), limits.max) for side in (x, y))
     longer = np.maximum(np.maximum(np.abs(x), np.abs(y)), limits.smallest_subnormal)
     x, y = x / longer, y / longer
     return x, y, np.maximum(x * x + y * y, 1), longer  # the sum is below 1 only at the origin

@@ -46,11 +46,15 @@ def partition(
     return take_along_axis(a, argpartition(a, kth, axis), axis)
 
 
-_find_unique = primitive(
-    "FindUnique",
-    lambda x, axis, equal_nan: np.unique(x, True, True, True, axis, equal_nan=equal_nan)[1:],
-    differentiable=False,
-)
+def _unique_places(x: Array, axis: int | None, equal_nan: bool) -> tuple[Array, Array, Array]:
+    # Asked for the first positions, NumPy would use a stable sort, which is several times slower.
+    _, inverse, counts = np.unique(x, False, True, True, axis, equal_nan=equal_nan)
+    first = np.full(len(counts), inverse.size)
+    np.minimum.at(first, inverse.reshape(-1), np.arange(inverse.size))
+    return first, inverse, counts
+
+
+_find_unique = primitive("FindUnique", _unique_places, differentiable=False)
 
 
 @implements(np.unique)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy._core.umath import clip as clip_ufunc  # type: ignore[attr-defined]
 from numpy.lib.array_utils import normalize_axis_index
 
+from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import clip, floor_divide, power, remainder, select, trunc
@@ -57,9 +58,21 @@ def deg2rad(x: Array, /) -> Array:
 
 copysign = ufunc_op("CopySign", np.copysign)
 heaviside = ufunc_op("Heaviside", np.heaviside)
-ldexp = ufunc_op("Ldexp", np.ldexp)
 nextafter = ufunc_op("NextAfter", np.nextafter)
 spacing = ufunc_op("Spacing", np.spacing)
+
+
+def _ldexp_by_table(x: Array, n: Array) -> Array:
+    """NumPy scales one number at a time. A product with exact powers of two rounds the same."""
+    if type(x) is type(n) is np.ndarray and (x.dtype.kind, n.dtype.kind) == ("f", "i") and n.size:
+        low, high, limits = int(n.min()), int(n.max()), np.finfo(x.dtype)
+        if limits.minexp <= low and high < limits.maxexp:
+            powers = np.ldexp(x.dtype.type(1), np.arange(low, high + 1, dtype=np.intc))
+            return x * powers.take(np.subtract(n, low, dtype=np.intp))
+    return np.ldexp(x, n)
+
+
+ldexp = ufunc_op("Ldexp", np.ldexp, large_kernel=buffers.blockwise(_ldexp_by_table))
 
 signbit = ufunc_op("SignBit", np.signbit, differentiable=False)
 gcd = ufunc_op("Gcd", np.gcd, differentiable=False)
