@@ -31,8 +31,9 @@ def accumulate_kernel(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = Fals
     terms, totals = x.swapaxes(0, axis)[::step], result.swapaxes(0, axis)[::step]
     if axis < x.ndim - 1 and x.shape[-1] > 8 and x.size >= _WIDE * len(terms) > 0:
         totals[0] = terms[0]
-        for i in range(1, len(terms)):
-            ufunc(totals[i - 1], terms[i], out=totals[i])
+        so_far = totals[0]
+        for term, total in zip(terms[1:], totals[1:], strict=True):
+            so_far = ufunc(so_far, term, total)
     else:
         ufunc.accumulate(terms, 0, dtype, totals)
     return result.astype(x.dtype, copy=False) if x.dtype.kind in "fc" else result

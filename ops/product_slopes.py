@@ -71,7 +71,8 @@ def _with_enough_range(formula: Callable[..., Any], *arrays: Array) -> Array:
 def _magnitudes(x: Array, axis: int) -> tuple[Array, Array]:
     """The log2 of each factor, and for each line the total below which its slopes round to zero."""
     sizes = np.abs(x, out=buffers.empty(x.shape, np.float64))
-    sizes += sizes == 0  # only a slope that leaves out the zero can be large
+    if (is_zero := sizes == 0).any():  # only a slope that leaves out the zero can be large
+        sizes += is_zero
     np.log2(sizes, out=sizes)
     limits = np.finfo(x.dtype)
     return sizes, sizes.min(axis, keepdims=True, initial=0) + (limits.minexp - limits.nmant - 2)
@@ -103,22 +104,23 @@ def _by_division(x: Array, weights: Array, axis: int) -> Array:
     return np.divide(totals, x, out=totals)
 
 
-def _by_guarded_division(x: Array, weights: Array, alive: Array, axis: int) -> Array:
-    """`_by_division` where `alive`, for products that meet a zero or come close to underflow."""
-    is_zero = x == 0
-    zeros_so_far = accumulate_kernel(np.add, is_zero, axis)
+def _by_lifted_division(x: Array, weights: Array, matter: Array, axis: int) -> Array:
+    """`_by_division` up to the last product that matters, past a zero and close to underflow."""
+    alive, is_zero = accumulate_kernel(np.logical_or, matter, axis, reverse=True), x == 0
     factors = large_where(alive & ~is_zero, x, 1)
     # A power of two lifts the smallest products that matter into the range with all digits.
     lift, first = 2.0 ** (np.finfo(x.dtype).maxexp // 2), (slice(None),) * axis + (slice(1),)
     factors[first] *= lift
     terms = accumulate_kernel(np.multiply, factors, axis)
-    terms *= large_where(alive, weights, 0)
     factors[first] /= lift
-    # The terms from the first zero to the second are that zero's slope, and no other's.
-    slopes = accumulate_kernel(np.add, large_where(zeros_so_far == 0, terms, 0), axis, reverse=True)
+    terms *= large_where(alive, weights, 0)
+    if has_zeros := is_zero.any():  # the terms from a zero on are its slope, and no other's
+        beyond = accumulate_kernel(np.logical_or, is_zero, axis)
+        at_zero = sum_kernel(large_where(beyond, terms, 0), (axis,), True)
+        terms = large_where(beyond, 0, terms)
+    slopes = accumulate_kernel(np.add, terms, axis, reverse=True)
     slopes /= factors
-    at_zero = sum_kernel(large_where(zeros_so_far == 1, terms, 0), (axis,), True)
-    slopes = large_where(is_zero & (zeros_so_far == 1), at_zero, slopes)
+    slopes = large_where(alive & is_zero, at_zero, slopes) if has_zeros else slopes
     with np.errstate(under="ignore"):
         return np.divide(slopes, lift, out=slopes)
 
@@ -128,26 +130,39 @@ def _without_division(x: Array, weights: Array) -> Array:
     return products_before(x) * weights_after(x, weights)
 
 
+def _up_to_last(matter: Array, axis: int) -> tuple[slice, ...]:
+    """The index that leaves out the end of an axis, from where nothing matters in any line."""
+    anywhere = matter.any(tuple([i for i in range(matter.ndim) if i != axis]))
+    return (slice(None),) * axis + (slice(np.flatnonzero(anywhere).max(initial=0) + 1),)
+
+
 def _running_product_slopes(x: Array, weights: Array, axis: int) -> Array:
     if (result := _attempt(lambda: _by_division(x, weights, axis))) is not None:
         return result
+    result = buffers.empty(x.shape, np.result_type(x, weights))
+    result.fill(0)
     with np.errstate(all="ignore"):
-        # A long product often dies away for good. Only the part before that needs care.
+        # A long product often dies away for good, at its second zero or by underflow. Only the
+        # part before that needs care.
+        heaviest = np.abs(weights, out=buffers.empty(x.shape, np.float64)).max()
+        is_plain = x.size > _FEW and np.isfinite(heaviest) and np.isfinite(x).all()
+        matter, is_zero = np.ones(x.shape, bool), x == 0
+        if is_plain and is_zero.any():
+            matter = accumulate_kernel(np.add, is_zero, axis) < 2
+            start = _up_to_last(matter, axis)
+            x, weights, matter = x[start], weights[start], matter[start]
         sizes, floor = _magnitudes(x, axis)
-        floor = floor - np.log2(np.float64(np.abs(weights).max()) * x.shape[axis])
-        matter = ~(accumulate_kernel(np.add, sizes, axis) < floor)
-        anywhere = matter.any(tuple([i for i in range(x.ndim) if i != axis]))
-        start = (slice(None),) * axis + (slice(np.flatnonzero(anywhere).max(initial=0) + 1),)
-        result = buffers.empty(x.shape, np.result_type(x, weights))
-        result.fill(0)
-        x, weights, slopes = x[start], weights[start], None
-        if x.size > _FEW and np.isfinite(x).all() and np.isfinite(weights).all():
-            alive = accumulate_kernel(np.add, matter[start], axis, reverse=True) > 0
-            slopes = _attempt(lambda: _by_guarded_division(x, weights, alive, axis))
+        floor = floor - np.log2(heaviest * x.shape[axis])
+        matter &= ~(accumulate_kernel(np.add, sizes, axis) < floor)
+        start = _up_to_last(matter, axis)
+        x, weights, matter = x[start], weights[start], matter[start]
+        slopes = None
+        if is_plain:
+            slopes = _attempt(lambda: _by_lifted_division(x, weights, matter, axis))
         if slopes is None:
             lines = x.swapaxes(axis, -1), weights.swapaxes(axis, -1)
             slopes = _with_enough_range(_without_division, *lines).swapaxes(axis, -1)
-        result[start] = slopes
+    result[start] = slopes
     return result
 
 
