@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 from gradtape.gradients.elementwise import by_divisor, share
+from gradtape.gradients.registry import builtin_rule
 from gradtape.gradients.table import derivative, flat
 from gradtape.ops import slopes
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
+from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.softmax import sigmoid
 from gradtape.ops.ufuncs import ldexp
 
@@ -75,3 +77,8 @@ derivative("NextAfter", lambda grad: grad, flat, discards=True)
 derivative("Spacing", flat, discards=True)
 derivative("Heaviside", flat, lambda grad, x: select(x == 0, grad, 0), discards=True)
 derivative("CopySign", lambda grad, x, out: grad * np.sign(x) * np.sign(out), flat, discards=True)
+
+
+@builtin_rule("Frexp", saves="outputs", discards=False, fill_zeros=False)
+def frexp_gradient(op: ForwardOperation, grad: Array, _: None) -> tuple[Array]:
+    return (ldexp(grad, -op.outputs[1]),)

@@ -30,12 +30,15 @@ def _from_the_front(array: Array, length: int) -> Array:
     array = np.asarray(array, np.intp)
     if array.view(np.uintp).max(initial=0) < length:  # seen like this, a negative index is huge
         return array
-    low, high = array.min(initial=length), array.max(initial=-1)
-    if low < -length or high >= length:
-        stray = low if low < -length else high
+    # Shifting leaves all ones for a negative index, and all zeros for any other.
+    result = buffers.empty(array.shape, np.intp)
+    np.right_shift(array, 8 * array.itemsize - 1, out=result)
+    result &= length
+    result += array
+    if array.size and result.view(np.uintp).max() >= length:
+        stray = array[result.view(np.uintp) >= length][0]
         raise IndexError(f"The index {stray} is out of bounds for an axis of length {length}.")
-    shift = np.multiply(array < 0, length, out=buffers.empty(array.shape, np.intp))
-    return np.add(array, shift, out=shift)
+    return result
 
 
 def positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:

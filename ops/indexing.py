@@ -172,7 +172,7 @@ def _batch_scatter(
 
 def _check_index(x: Array, *arrays: Array, index: Template) -> None:
     stand_in = np.empty(x.shape, NO_BYTES)
-    if arrays and min(map(np.size, arrays)) and max(map(np.size, arrays)) > 256:
+    if math.prod(map(np.size, arrays)) > 256:
         stand_in[fill(index, [array.min() for array in arrays])]
         arrays = tuple([array.max() for array in arrays])  # the extremes tell for all
     stand_in[fill(index, arrays)]

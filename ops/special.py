@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from gradtape.ops import buffers
-from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, implements, ufunc_op
@@ -50,25 +48,26 @@ def _slope_op(name: str, kernel: Any, of: Any = None) -> Any:
     return lambda *inputs, **attrs: call(*inputs[:-1], stop_gradient(inputs[-1]), **attrs)
 
 
+_FEW = 256  # elements; too few to pay for more calls of NumPy
 _NEGATIVE_ROOT = -0.504083008264455
 
 
 def _digamma(x: Array) -> Array:
-    if x.dtype.char not in "fd":
+    if x.size < _FEW or x.dtype.char not in "fd":
         return special.psi(x)
     # All around this root SciPy sums a series, which takes a hundred times longer. Two steps to
     # the right are nearly as accurate, except very close to it.
-    distance = np.abs(x - _NEGATIVE_ROOT)
-    slow = (distance > 0.02) & (distance < 0.3)
-    wide = x.astype(np.float64)
-    result, near = special.psi(np.where(slow, wide + 2, wide)), wide[slow]
+    wide = x.astype(np.float64, "C").reshape(-1)
+    distance = np.abs(wide - _NEGATIVE_ROOT)
+    slow = np.flatnonzero((distance > 0.02) & (distance < 0.3))
+    near = wide[slow]
+    wide[slow] = near + 2
+    result = special.psi(wide, out=wide)
     result[slow] -= 1 / near + 1 / (near + 1)
-    return result.astype(x.dtype, copy=False)
+    return result.astype(x.dtype, copy=False).reshape(x.shape)
 
 
-digamma = primitive(
-    "Digamma", special.psi, kind="elementwise", arity=1, large_kernel=buffers.blockwise(_digamma)
-)
+digamma = formula_op("Digamma", _digamma, arity=1)
 
 _BERNOULLI = special.bernoulli(16)[2::2].tolist()
 
@@ -90,7 +89,7 @@ def _real_polygamma(order: Array, x: Array) -> Array:
         return special.polygamma(order, x)  # which works out all the cases below
     if order == 0:
         return special.psi(x)
-    if order == 1 and x.size > 256:  # many more calls than zeta, but much less time an element
+    if order == 1 and x.size >= _FEW:  # many more calls than zeta, but much less time an element
         return _trigamma(x)
     return (-1) ** (order + 1) * special.gamma(order + 1) * special.zeta(order + 1, x)
 
@@ -166,16 +165,16 @@ def _erfcx_ratio(x: Array, value: Array, order: int) -> Array:
     forwards = 2 * x - 2 / math.sqrt(math.pi) / value
     for n in range(1, order):
         forwards = 2 * x + 2 * n / forwards
-    far = x.real > 4
-    if not far.any():
+    far = np.flatnonzero(x.real > 4)
+    if not far.size:
         return forwards
-    twice, depth = 2 * x[far], 14 + 4 * order
+    twice, depth = 2 * x.take(far), 14 + 4 * order
     # Far down, the ratio barely changes from one order to the next. That gives a close start.
     backwards = -4 * depth / twice / (1 + np.sqrt(1 + (8 * depth + 4) / twice / twice))
     for n in range(depth - 1, order - 1, -1):
         backwards = 2 * n / (backwards - twice)
     result = np.array(forwards)
-    result[far] = backwards
+    result.put(far, backwards)
     return result
 
 

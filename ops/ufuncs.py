@@ -62,17 +62,20 @@ nextafter = ufunc_op("NextAfter", np.nextafter)
 spacing = ufunc_op("Spacing", np.spacing)
 
 
-def _ldexp_by_table(x: Array, n: Array) -> Array:
+def _ldexp(x: Array, n: Array) -> Array:
     """NumPy scales one number at a time. A product with exact powers of two rounds the same."""
-    if type(x) is type(n) is np.ndarray and (x.dtype.kind, n.dtype.kind) == ("f", "i") and n.size:
-        low, high, limits = int(n.min()), int(n.max()), np.finfo(x.dtype)
-        if limits.minexp <= low and high < limits.maxexp:
-            powers = np.ldexp(x.dtype.type(1), np.arange(low, high + 1, dtype=np.intc))
-            return x * powers.take(np.subtract(n, low, dtype=np.intp))
+    is_large = type(x) is type(n) is np.ndarray and x.nbytes >= buffers.LARGE
+    if is_large and x.dtype.char in "fd" and n.dtype.kind == "i" and n.shape == x.shape:
+        limits = np.finfo(x.dtype)
+        if limits.minexp <= n.min() and n.max() < limits.maxexp:
+            bits = buffers.empty(n.shape, f"i{x.itemsize}")
+            np.add(n, limits.maxexp - 1, out=bits, dtype=bits.dtype)
+            bits <<= limits.nmant
+            return np.multiply(x, bits.view(x.dtype), out=bits.view(x.dtype))
     return np.ldexp(x, n)
 
 
-ldexp = ufunc_op("Ldexp", np.ldexp, large_kernel=buffers.blockwise(_ldexp_by_table))
+ldexp = ufunc_op("Ldexp", np.ldexp, _ldexp, large_kernel=None)
 
 signbit = ufunc_op("SignBit", np.signbit, differentiable=False)
 gcd = ufunc_op("Gcd", np.gcd, differentiable=False)
@@ -96,9 +99,7 @@ def divmod(x1: Array, x2: Array, /) -> tuple[Array, Array]:
 
 
 _fraction = primitive("Fraction", lambda x: np.modf(x)[0], kind="elementwise", arity=1)
-_exponent = primitive(
-    "Exponent", lambda x: np.frexp(x)[1], kind="elementwise", arity=1, differentiable=False
-)
+_frexp = primitive("Frexp", np.frexp, kind="elementwise")
 
 
 @implements(np.modf)
@@ -111,8 +112,7 @@ def modf(x: Array, /) -> tuple[Array, Array]:
 @implements(np.frexp)
 def frexp(x: Array, /) -> tuple[Array, Array]:
     """The mantissa and the power of two."""
-    exponent = _exponent(x)
-    return ldexp(x, -exponent), exponent
+    return _frexp(x)  # type: ignore[no-any-return]
 
 
 @implements(np.sinc)

@@ -75,3 +75,11 @@ def test_the_slopes_of_the_gamma_function():
     x = np.linspace(-12.3, 12.4, 20001)
     assert_allclose(slope(special.gammaln, x), special.psi(x), 1e-14)
     assert_allclose(slope(special.psi, x), special.zeta(2, x), 1e-14)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("beyond", [0, 1])
+def test_ldexp_up_to_the_ends_of_the_range(dtype, beyond):
+    limits, x = np.finfo(dtype), normal(30000).astype(dtype) / 16
+    powers = np.resize(np.arange(limits.minexp - beyond, limits.maxexp + beyond), len(x))
+    assert_array_equal(gt.ldexp(x, powers), np.ldexp(x, powers), strict=True)
