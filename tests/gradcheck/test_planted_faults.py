@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from samples import SAMPLES
 from support import of_floats, random_like
 
 import gradtape as gt
+from gradtape.gradcheck import Failure
+from gradtape.gradcheck.picture import Picture
 from gradtape.ops.indexing import Piece
 
 # Factors for the gradient of an op's first input, which is one term of the chain rule, and for
@@ -100,7 +103,10 @@ def built_in_rules():
 
 @pytest.mark.parametrize("name", built_in_rules())
 def test_every_fault_that_changes_a_gradient_is_caught(name, monkeypatch):
-    monkeypatch.setattr("gradtape.gradcheck.check.blame", lambda _, failure, __: failure)  # slow
+    # Only the verdict counts here, and explaining it takes longer than reaching it.
+    monkeypatch.setattr("gradtape.gradcheck.check.blame", lambda _, failure, __: failure)
+    unexplained = SimpleNamespace(picture=Picture, failure=lambda: Failure("a planted fault"))
+    monkeypatch.setattr("gradtape.gradcheck.judge.Diagnosis", lambda *_: unexplained)
     verdicts = {}
     for label, fault in FAULTS.items():
         if changed := changed_by(name, fault):
