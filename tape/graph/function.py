@@ -11,6 +11,7 @@ from gradtape.discarded import OBSERVERS
 from gradtape.gradients.registry import registry
 from gradtape.graph.first_run import run_eagerly, run_in_place, trace_step
 from gradtape.graph.floats import ChangingFloats
+from gradtape.graph.lookalike import Reader, reader_like
 from gradtape.graph.signature import Call, Signature
 from gradtape.graph.stages import UNCLAIMED
 from gradtape.graph.step import Step
@@ -24,7 +25,12 @@ _STEPS = 6  # graphs for one kind of arguments: for training and evaluation mode
 _AT_ONCE = 8  # kinds of arguments that are traced when first seen; later ones must come again
 _CHANCES = 3  # traces that may change Python state, as an optimiser does when it first runs
 _WORTHWHILE = 100  # replays that make up for a trace
+_HABIT = 3  # replays, after which a kind of arguments gets a reader of its own
 _NOTES = 20
+
+
+def _never(args: Any, kwargs: Any) -> None:
+    return None
 
 
 class _Versions:
@@ -34,6 +40,7 @@ class _Versions:
         self.steps: list[Step] = []  # the one that ran last comes first
         self.wait = wait  # eager calls to make before the next trace
         self.last_used = now
+        self.read: Reader = _never  # a quick way to recognise these calls
         self.floats = ChangingFloats()
         self.replays = 0  # since the last trace
         self.doubts = 0  # traces in a row that gave no graph
@@ -57,7 +64,7 @@ class Function:
     # An outer trace looks only at `__dict__`, which has the function itself as `__wrapped__`.
     __slots__ = (
         *("__dict__", "__weakref__", "_f", "_latest", "_lock", "_notes", "_patience"),
-        *("_signature", "_versions", "eager_calls", "replays", "traces"),
+        *("_signature", "_usual", "_versions", "eager_calls", "replays", "traces"),
     )
 
     def __init__(self, f: Callable[..., Any]) -> None:
@@ -67,6 +74,7 @@ class Function:
         self._f = f
         self._signature = Signature()
         self._versions: dict[Any, _Versions] = {}
+        self._usual: _Versions | None = None  # those of the last call
         self._patience = 0  # eager calls with a new signature before it is traced
         self._lock = threading.Lock()
         self._latest: Step | None = None
@@ -84,7 +92,9 @@ class Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         stack = current()
-        call = self._signature.read(args, kwargs)
+        versions = self._usual
+        if versions is None or (call := versions.read(args, kwargs)) is None:
+            versions, call = None, self._signature.read(args, kwargs)
         if stack.listeners and any(
             each.active or not (each.passive or each.bystander) for each in stack.listeners
         ):
@@ -94,7 +104,11 @@ class Function:
         if on_device or registry.overridden() or OBSERVERS.get() or errors_are_wanted():
             self._note_once("Ran eagerly for a device, an override, a profile or np.errstate.")
             return run_eagerly(self._f, call)
-        versions = self._versions.get(call.key) or self._new_signature(call)
+        if versions is None:
+            versions = self._versions.get(call.key) or self._new_signature(call)
+            if versions.replays == _HABIT and versions.read is _never:
+                versions.read = reader_like(call) or _never
+            self._usual = versions
         reason = "the first call with these arguments"
         for step in versions.steps:
             if changed := step.changed():
@@ -126,6 +140,7 @@ class Function:
             return self._versions.setdefault(call.key, _Versions(self._patience, self.replays))
 
     def _trace_or_run(self, call: Call, versions: _Versions, reason: str) -> Any:
+        self._usual = None  # numbers may be about to change their roles
         if self._signature.lift_changing_numbers(call):
             self._note("A number among the arguments keeps changing, so it becomes an input.")
             return self(*call.args, **call.kwargs)

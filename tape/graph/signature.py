@@ -24,7 +24,7 @@ _BY_VALUE = (int, str, bytes, types.NoneType, range, np.dtype, enum.Enum, types.
 _BY_TEXT = (float, complex)  # since 0.0 == -0.0, and NaN equals nothing
 # How many values of a number get graphs of their own. An int is often an axis or a size.
 _SETTINGS = {float: 1, int: 3}
-_new = tuple.__new__  # which makes a named tuple in a third of the time that its class takes
+LARGEST_INT = 2**53  # that may be an input
 
 
 class Same:
@@ -216,7 +216,9 @@ class Signature:
                 is_plain = kind is np.ndarray and x.dtype.isnative
                 value = x if is_plain else as_numeric(x, "gt.function")
                 key += value.shape, value.dtype, None
-            elif position in self._lifted and (kind is float or (kind is int and abs(x) < 2**53)):
+            elif position in self._lifted and (
+                kind is float or (kind is int and abs(x) < LARGEST_INT)
+            ):
                 value = x
                 key += kind, ...
             else:
@@ -224,7 +226,7 @@ class Signature:
                 continue
             positions.append(position)
             values.append(value)
-        return _new(Call, (args, kwargs, leaves, tuple(key), positions, values))
+        return Call(args, kwargs, leaves, tuple(key), positions, values)
 
     def lift_changing_numbers(self, call: Call) -> bool:
         """Before a trace: whether some number has had too many values, and is an input now."""

@@ -112,8 +112,10 @@ class Step:
                     Tensor,
                     next_id,
                 )
-            elif i not in self.program.unshared or outputs[i].nbytes < buffers.LARGE:
-                source.add(f"y{i} = {{}}(y{i})", as_array)  # a small array will serve again
+            elif i not in self.program.unshared:
+                source.add(f"y{i} = {{}}(y{i})", as_array)
+            elif outputs[i].nbytes < buffers.LARGE:  # a small array is to serve again
+                source.add(f"y{i} = y{i}.copy()" if outputs[i].shape else f"y{i} = y{i}[()]")
         if trace.writes:
             snapshots = ", ".join([f"y{i}" for i in range(len(computed), len(outputs))])
             source.add(f"{{}}({{}}, [{snapshots}])", _assign_all, list(trace.writes))
