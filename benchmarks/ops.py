@@ -3,15 +3,19 @@
 Each sample of the test suite runs as it is, at about 10 elements, and stretched to about 10^6.
 An op is over the limit if it takes more than twice PyTorch's time, unless the bare NumPy call
 already takes twice as long as PyTorch's forward pass. PyTorch's result must agree to be timed.
+Each figure is the best of a short run. A sample near the limit or over it is timed again at length.
 """
 
 import argparse
+import contextlib
 import functools
 import importlib
+import itertools
 import re
 import sys
 import warnings
 from pathlib import Path
+from time import perf_counter
 from typing import NamedTuple
 from unittest import mock
 
@@ -19,14 +23,15 @@ import numpy as np
 
 import gradtape as gt
 from benchmarks.engines.gradtape import Adapter
-from benchmarks.measure import median_time, time_calls
+from benchmarks.measure import WARM_UP_CALLS, median_time, time_calls
 from benchmarks.tables import describe_machine, format_ratio, format_time, markdown_table
 from benchmarks.workloads import CASES
 from gradtape import discarded
 from gradtape.ops import nest
 
 LIMIT = 2
-SLOW = 0.01  # seconds; a sample stops growing once NumPy alone takes this long
+SLOW = 0.01  # seconds; a sample stops growing once NumPy takes this long, or PyTorch ten times it
+DOUBT = 1.15  # the factor by which a short run may be off
 
 
 class Row(NamedTuple):
@@ -47,7 +52,11 @@ class Row(NamedTuple):
     @property
     def over_limit(self) -> bool:
         """Whether gradtape is too slow, and NumPy's kernel is not to blame."""
-        return self.ratio > LIMIT and self.numpy <= LIMIT * self.torch_forward
+        return self.exceeds(1)
+
+    def exceeds(self, margin: float) -> bool:
+        """Whether it would be over the limit if both comparisons were worse by this factor."""
+        return self.ratio * margin > LIMIT and self.numpy <= margin * LIMIT * self.torch_forward
 
 
 def load_samples():
@@ -56,10 +65,23 @@ def load_samples():
     return importlib.import_module("samples").SAMPLES
 
 
+def is_float(x):
+    """Return whether a value, in any library, can have a gradient."""
+    return bool(re.search("float|complex", str(getattr(x, "dtype", ""))))
+
+
 def float_results(result):
-    """Return those results of a call, in any library, that have a gradient."""
-    leaves = [x for x in nest.flatten(result) if hasattr(x, "dtype")]
-    return [x for x in leaves if re.search("float|complex", str(x.dtype))]
+    """Return those results of a call that have a gradient."""
+    return list(filter(is_float, nest.flatten(result)))
+
+
+def with_float_results(call):
+    """Return a call that gives a list of `call`'s float results, with no search each time."""
+    result = call()
+    if hasattr(result, "dtype"):
+        return lambda: [call()]
+    wanted = list(map(is_float, nest.flatten(result)))
+    return lambda: list(itertools.compress(nest.flatten(call()), wanted))
 
 
 # Ways to enlarge a sample. Each gives an argument's new shape from its position, its shape, how
@@ -83,10 +105,21 @@ def stretched(x, shape, rng):
     return values * rng.uniform(0.95, 1, shape) if x.dtype.kind in "fc" else values
 
 
-def enlarged(sample, elements):
+def takes_over(seconds, call, *args):
+    """Return a call's result, and whether it takes so long even at a second try."""
+    for _ in range(2):
+        start = perf_counter()
+        result = call(*args)
+        if perf_counter() - start <= seconds:
+            return result, False
+    return result, True
+
+
+def enlarged(sample, elements, rival=None):
     """Return a sample's arguments with about this many elements going in or out, and that size.
 
     They grow in steps, since some results and costs grow much faster than their arguments.
+    `rival(args)` is PyTorch's forward pass, if it has one.
     """
     best, best_size = sample.args, 0
     start, rank = max(x.size for x in sample.args), max(1, *[x.ndim for x in sample.args])
@@ -98,7 +131,8 @@ def enlarged(sample, elements):
                     stretch(i, x.shape, goal / start, rank) for i, x in enumerate(sample.args)
                 ]
                 args = list(map(stretched, sample.args, shapes, [rng] * len(shapes)))
-                results = float_results(sample.expected(*args))
+                results, is_slow = takes_over(SLOW, sample.expected, *args)
+                results = float_results(results)
                 # A reference may be written for the sample's own shapes only.
                 ours = float_results(sample(*map(gt.constant, args)))
                 np.testing.assert_equal([x.shape for x in ours], [x.shape for x in results])
@@ -109,7 +143,9 @@ def enlarged(sample, elements):
             size = max(x.size for x in [*args, *results])
             if size > best_size:
                 best, best_size = args, size
-            is_slow = min(time_calls(functools.partial(sample.expected, *args), 2)) > SLOW
+            if rival and size <= elements / 2:
+                with contextlib.suppress(Exception):  # the final size decides whether it can run
+                    is_slow = is_slow or takes_over(10 * SLOW, rival, args)[1]
             if size > elements / 2 or (is_slow and size > elements / 100):
                 return args, size
             if is_slow:
@@ -131,73 +167,88 @@ def gradtape_step(sample, args, seeds):
     return step
 
 
-def with_float_results(call):
-    """Return a call that gives a list of `call`'s float results, searching only if it must."""
-    if hasattr(call(), "dtype"):
-        return lambda: [call()]
-    return lambda: float_results(call())
+def agree(got, want):
+    """Return whether a result of PyTorch's is NumPy's, up to the signs that LAPACK leaves open."""
+    got = got.numpy(force=True)
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return False
+    tolerance = 1e-3 * np.abs(want).max()
+    return any(np.abs(form(got) - form(want)).max() <= tolerance for form in (np.asarray, np.abs))
 
 
-def torch_steps(sample, args, seeds, expected):
-    """Return PyTorch's forward call and its whole step, or None if it cannot match NumPy."""
+def torch_steps(spellings, sample, args, seeds, expected):
+    """Return the first of the spellings that matches NumPy, its forward call and its whole step."""
     import torch
-    import torch._numpy
-    from torch.nn import functional
-    from torch.utils.checkpoint import checkpoint
 
-    native = {
-        "relu": torch.relu,
-        "sigmoid": torch.sigmoid,
-        "softmax": lambda x: torch.softmax(x, 0),
-        "log_softmax": lambda x: torch.log_softmax(x, -1),
-        "logsumexp": lambda x: torch.logsumexp(x, 1),
-        "cross_entropy": functional.cross_entropy,
-        "recompute_grad": lambda *x: checkpoint(sample.expected, *x, np=torch, use_reentrant=False),
-    }
+    from benchmarks.torch_idioms import computed
+
     inputs = [torch.tensor(x, requires_grad=x.dtype.kind in "fc") for x in args]
     sources, seeds = [inputs[i] for i in sample.floats], list(map(torch.tensor, seeds))
-
-    def through_numpy_layer():
-        result = sample.expected(*map(torch._numpy.ndarray, inputs), np=torch._numpy)
-        return nest.map_leaves(lambda x: getattr(x, "tensor", x), result)
+    has_complex = any(x.dtype.kind == "c" for x in [*args, *expected])
 
     def differentiate(forward):
         return torch.autograd.grad(forward(), sources, seeds, allow_unused=True)
 
-    # Most of PyTorch's functions have NumPy's names. Its NumPy layer covers some others.
-    for call in (
-        lambda: native[sample.name](*inputs),
-        lambda: sample.expected(*inputs, np=torch),
-        through_numpy_layer,
-    ):
-        try:
-            for got, want in zip(float_results(call()), expected, strict=True):
-                got = got.detach().resolve_conj().resolve_neg().numpy()
-                np.testing.assert_allclose(got, want, 1e-3, 1e-3 * np.abs(want).max(), strict=True)
-            step = functools.partial(differentiate, with_float_results(call))
-            step()
-        except Exception:
-            continue
-        return call, step
-    return None
+    for spelling in spellings:
+        with contextlib.suppress(Exception):  # PyTorch lacks the function, or its derivative
+            forward = with_float_results(functools.partial(spelling, *inputs))
+            if all(itertools.starmap(agree, zip(forward(), expected, strict=True))):
+                finish = computed if has_complex else lambda call: call
+                forward = finish(forward)
+                step = finish(functools.partial(differentiate, forward))
+                step()
+                return spelling, forward, step
+    return ()
+
+
+def best_time(call, seconds):
+    """Return the shortest duration of a call in about `seconds`, after warming it up.
+
+    A slow call is not warmed up for long enough to be compiled, which can only count against it.
+    """
+    estimate = min(time_calls(call, 2))
+    if estimate > 4 * seconds:
+        return estimate
+    if estimate * WARM_UP_CALLS < 4 * seconds:
+        estimate = min(time_calls(call, WARM_UP_CALLS))
+    return min(time_calls(call, 1 + int(seconds / estimate)))
+
+
+def timed(name, size, calls, seconds):
+    """Return the row of these calls. If it is in doubt, they take turns in three longer runs."""
+    row = Row(name, size, *[best_time(call, seconds) for call in calls])
+    if not row.exceeds(DOUBT):
+        return row
+    runs = [[best_time(call, 3 * seconds) for call in calls] for _ in range(3)]
+    return Row(name, size, *np.min(runs, 0).tolist())
 
 
 def measure(sample, elements, seconds, single):
     """Return a sample's row, or None if it cannot be stretched to that size."""
-    args, size = sample.args, max(x.size for x in sample.args)
+    import torch
+
+    from benchmarks.torch_idioms import spellings
+
+    def problem(args):
+        if single:
+            args = [x.astype({"f": "f4", "c": "c8"}.get(x.dtype.kind, x.dtype)) for x in args]
+        expected = float_results(sample.expected(*args))
+        rng = np.random.default_rng(0)
+        return args, [rng.uniform(1, 2, x.shape).astype(x.dtype) for x in expected], expected
+
+    args, seeds, expected = problem(sample.args)
+    size = max(x.size for x in args)
+    rival = torch_steps(spellings(sample), sample, args, seeds, expected)
     if elements:
         print(sample.name, file=sys.stderr)  # all of them together take minutes
-        args, size = enlarged(sample, elements)
+        forward = rival and (lambda args: rival[0](*map(torch.as_tensor, args)))
+        args, size = enlarged(sample, elements, forward)
         if size < elements / 100:
             return None
-    if single:
-        args = [x.astype({"f": "f4", "c": "c8"}.get(x.dtype.kind, x.dtype)) for x in args]
-    expected = float_results(sample.expected(*args))
-    rng = np.random.default_rng(0)
-    seeds = [rng.uniform(1, 2, x.shape).astype(x.dtype) for x in expected]
+        args, seeds, expected = problem(args)
+        rival = rival and torch_steps(spellings(sample), sample, args, seeds, expected)
     calls = [functools.partial(sample.expected, *args), gradtape_step(sample, args, seeds)]
-    calls += torch_steps(sample, args, seeds, expected) or ()
-    return Row(sample.name, size, *[median_time(call, seconds) for call in calls])
+    return timed(sample.name, size, [*calls, *rival[1:]], seconds)
 
 
 def report(rows, worst):
@@ -251,7 +302,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--match", default="", help="a regular expression for the samples' names")
     parser.add_argument("--float32", action="store_true", help="use single precision")
     parser.add_argument("--scale", type=float, default=1, help="shrink or grow the large sizes")
-    parser.add_argument("--seconds", type=float, default=0.02, help="time to spend on each figure")
+    parser.add_argument("--seconds", type=float, default=0.015, help="time to spend on each figure")
     parser.add_argument("--worst", type=int, default=20, help="rows in each table")
     options = parser.parse_args(argv)
     samples = [each for name, each in load_samples().items() if re.search(options.match, name)]

@@ -26,6 +26,13 @@ def test_only_ops_that_numpy_does_not_excuse_are_over_the_limit():
     assert "slow *" in against_torch and "alone" in against_numpy
 
 
+def test_only_a_sample_in_doubt_is_timed_again(monkeypatch):
+    monkeypatch.setattr(ops, "best_time", lambda times, seconds: times.pop(0))
+    clear = ops.timed("clear", 10, [[1], [2], [1], [2]], 1)
+    noisy = ops.timed("noisy", 10, [[1] * 4, [9, 8, 3, 7], [1] * 4, [2] * 4], 1)
+    assert (clear.ratio, noisy.ratio) == (1, 1.5)
+
+
 def test_the_check_for_discarded_elements_is_found_and_timed(monkeypatch):
     monkeypatch.setattr(ops, "CASES", [case for case in ops.CASES if case.name == "mlp"])
     rows = ops.discard_check(seconds=0, scale=0.1).splitlines()[2:]
