@@ -94,7 +94,8 @@ def _clean(entry: Any) -> Any:
     return bool(array) if array.dtype == bool and array.ndim == 0 else array
 
 
-def _axes_used(entry: Any) -> int:
+def axes_used(entry: Any) -> int:
+    """How many axes an entry of an index selects from, not counting those of an ellipsis."""
     if entry is None or entry is ... or type(entry) is bool:
         return 0
     return entry.ndim if getattr(entry, "dtype", None) == bool else 1  # noqa: E721
@@ -103,9 +104,9 @@ def _axes_used(entry: Any) -> int:
 def _check_mask(entries: list[Any], position: int, shape: Shape) -> None:
     mask, before = entries[position], entries[:position]
     if any(entry is ... for entry in before):
-        start = len(shape) - sum(map(_axes_used, entries[position:]))
+        start = len(shape) - sum(map(axes_used, entries[position:]))
     else:
-        start = sum(map(_axes_used, before))
+        start = sum(map(axes_used, before))
     if start < 0 or mask.shape != shape[start : start + mask.ndim]:
         raise IndexError(
             f"A boolean index of shape {mask.shape} does not match a tensor of shape {shape} from "

@@ -1,12 +1,14 @@
 """Fast ways to read and add at an index. NumPy is quickest with one vector of flat positions."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.index import ARRAY, Template, fill
+from gradtape.ops.index import ARRAY, Template, axes_used, fill, selected_shape
 from gradtape.ops.op import Array, Shape
 
 _WHOLE = slice(None)
@@ -43,21 +45,40 @@ def _from_the_front(array: Array, length: int) -> Array:
 
 def positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
     """For each element that an index selects, its position in the flattened array."""
-    start = _first_indexed_axis(index, len(arrays), len(shape))
-    if start is None:
+    if math.prod(shape) <= 16 * _FEW:
         return np.asarray(np.arange(math.prod(shape)).reshape(shape)[fill(index, arrays)])
-    stop = start + len(arrays)
-    places = _from_the_front(arrays[0], shape[start])
-    for array, length in zip(arrays[1:], shape[start + 1 : stop], strict=True):
-        places = _sum_of(places * length, _from_the_front(array, length))
-    selected = (*shape[:start], *places.shape, *shape[stop:])
-    places, width = places.reshape(-1), math.prod(shape[stop:])
-    if start:
-        blocks = np.arange(math.prod(shape[:start])) * math.prod(shape[start:stop])
-        places = _sum_of(blocks[:, None], places)
-    if width != 1:
-        places = _sum_of(places[..., None] * width, np.arange(width))
-    return places.reshape(selected)
+    selected_shape(shape, *[()] * len(arrays), index=index)  # NumPy checks the entries' number
+    # A position is a sum of offsets: one from each slice, and one from all else together.
+    lines: list[Array] = []
+    picks, is_pick, axis = [], [], 0
+    for entry in fill(index if ... in index else (*index, ...), arrays):
+        is_pick.append(not (entry is None or entry is ... or type(entry) is slice))
+        if is_pick[-1]:
+            place = len(lines)
+        if entry is None:
+            lines.append(np.zeros(1, np.intp))
+        elif type(entry) is bool:
+            picks.append(np.zeros(int(entry), np.intp))
+        else:
+            for _ in range(len(shape) - sum(map(axes_used, index)) if entry is ... else 1):
+                offsets = _offsets(entry, shape[axis], math.prod(shape[axis + 1 :]))
+                (picks if is_pick[-1] else lines).append(offsets)
+                axis += 1
+    if picks:  # their axes stay in place if they are side by side, and otherwise come first
+        together = all(is_pick[is_pick.index(True) :][: len(picks)])
+        lines.insert(place if together else 0, functools.reduce(_sum_of, picks))
+    total = lines.pop()
+    for line in reversed(lines):
+        total = _sum_of(line.reshape(line.shape + (1,) * total.ndim), total)
+    return total
+
+
+def _offsets(entry: Any, length: int, stride: int) -> Array:
+    """How far along the flattened array each element lies that an entry selects from one axis."""
+    if entry is ... or type(entry) is slice:
+        return np.arange(*(_WHOLE if entry is ... else entry).indices(length)) * stride
+    places = _from_the_front(entry, length)
+    return places if stride == 1 else np.asarray(places * stride)
 
 
 def _sum_of(a: Array, b: Array) -> Array:
