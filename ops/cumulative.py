@@ -10,11 +10,11 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import flat_or_axis
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, same_shape
 from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import as_axes, masked, total_dtype
-from gradtape.ops.shapes import concatenate
+from gradtape.ops.shapes import concatenate, with_length
 from gradtape.ops.values import cast
 
 _WIDE = 512  # elements in a slice, from which a loop over slices beats NumPy's accumulate
@@ -39,7 +39,7 @@ def accumulate_kernel(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = Fals
     return result.astype(x.dtype, copy=False) if x.dtype.kind in "fc" else result
 
 
-_ALONG_AXIS: dict[str, Any] = {"arity": 1, "batch": along_axis, "shape": lambda shape, **_: shape}
+_ALONG_AXIS: dict[str, Any] = {"arity": 1, "batch": along_axis, "shape": same_shape}
 running_sum = primitive(
     "CumSum", functools.partial(accumulate_kernel, np.add), kind="linear", **_ALONG_AXIS
 )
@@ -76,8 +76,8 @@ def _cumulative(run: Any, x: Array, axis: int | None, dtype: Any, initial: int |
     result, axis = flat_or_axis(run(x, axis, dtype), axis)
     if initial is None:
         return result
-    shape = (*result.shape[:axis], 1, *result.shape[axis + 1 :])
-    return concatenate([np.full(shape, initial, result.dtype), result], axis)
+    first = np.full(with_length(result.shape, axis, 1), initial, result.dtype)
+    return concatenate([first, result], axis)
 
 
 @implements(np.cumulative_sum)

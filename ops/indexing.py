@@ -13,7 +13,7 @@ from gradtape.ops.dispatch import apply, primitive
 from gradtape.ops.index import ARRAY, Template, fill, parse, selected_shape
 from gradtape.ops.index_kernels import add_at, are_tiles, positions, read, write_alone, write_tile
 from gradtape.ops.listeners import current
-from gradtape.ops.op import OPS, Array, Shape
+from gradtape.ops.op import OPS, Array, Shape, same_shape
 from gradtape.ops.operands import op_input
 from gradtape.ops.reductions import total_dtype
 from gradtape.ops.shapes import NO_BYTES, broadcast
@@ -193,7 +193,7 @@ _set = primitive(
     kind="linear",
     check=lambda x, _, *arrays, index: _check_index(x, *arrays, index=index),
     batch=_batch_set_item,
-    shape=lambda x, *_, index: x,
+    shape=same_shape,
 )
 _scattered = primitive(
     "Scatter",

@@ -10,7 +10,7 @@ from gradtape.ops.indexing import along, flat_or_axis
 from gradtape.ops.op import Array
 from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements
-from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis
+from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis, with_length
 from gradtape.ops.values import cast, operand
 
 
@@ -191,7 +191,7 @@ def insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Arra
     if places.ndim == 0:  # the values are then a sequence of whole slices
         values = moveaxis(values, 0, axis)
     count = values.shape[axis] if places.size == 1 else places.size
-    values = broadcast_to(values, (*arr.shape[:axis], count, *arr.shape[axis + 1 :]))
+    values = broadcast_to(values, with_length(arr.shape, axis, count))
     if places.size == 1:
         before, after = array_split(arr, [places.item()], axis)
         return concatenate([before, values, after], axis)

@@ -7,9 +7,10 @@ import numpy as np
 from gradtape.ops.elementwise import where
 from gradtape.ops.indexing import Piece, along, scatter
 from gradtape.ops.op import Array
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import Unsupported, implements
-from gradtape.ops.shapes import broadcast_to, concatenate
-from gradtape.ops.values import cast, operand
+from gradtape.ops.shapes import broadcast_to, concatenate, on_axis, with_length
+from gradtape.ops.values import operand
 
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,
@@ -44,8 +45,8 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         inside = [
             slice(low, low + length) for (low, _), length in zip(widths, x.shape, strict=True)
         ]
-        shape = [sum(pair) + length for pair, length in zip(widths, x.shape, strict=True)]
-        return scatter([Piece(x, tuple(inside), ())], tuple(shape))
+        padded = [sum(pair) + length for pair, length in zip(widths, x.shape, strict=True)]
+        return scatter([Piece(x, tuple(inside), ())], tuple(padded))
 
     for axis, pair in enumerate(widths):
         if not any(pair):
@@ -56,8 +57,9 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         for side, width in enumerate(pair):
             is_one = setting is None or isinstance(setting, str)
             own = setting if is_one else broadcast_to(setting, (x.ndim, 2))[axis, side]
-            margin = cast(_margin(x, axis, side, width, mode, own), x.dtype)
-            margins.append(broadcast_to(margin, (*x.shape[:axis], width, *x.shape[axis + 1 :])))
+            margin = in_dtype(operand(_margin(x, axis, side, width, mode, own)), x.dtype)
+            shape = with_length(x.shape, axis, width)
+            margins.append(margin if margin.shape == shape else broadcast_to(margin, shape))
         x = concatenate([margins[0], x, margins[1]], axis)
     return x
 
@@ -111,7 +113,7 @@ def _reflection(x: Array, axis: int, places: Array, repeats_edge: int, odd: bool
     if not odd:
         return values
     # An odd mirror also turns the values over, about the value at its edge.
-    laps, mirrored = (each.reshape(-1, *[1] * (x.ndim - 1 - axis)) for each in (laps, mirrored))
+    laps, mirrored = (on_axis(each, axis, x.ndim) for each in (laps, mirrored))
     values = where(mirrored, -values, values)
     for turns, edge in ((-laps, slice(1)), (laps + mirrored, slice(-1, None))):
         values = values + where(turns != 0, along(x, axis, edge), 0) * (2 * turns).astype(x.dtype)

@@ -69,7 +69,7 @@ _lexsort = primitive(
     lambda *keys, axis: np.lexsort(keys, axis),
     differentiable=False,
     batch=along_axis,
-    shape=lambda first, *_, axis: first,
+    shape=same_shape,
 )
 
 

@@ -168,7 +168,7 @@ def _running_product_slopes(x: Array, weights: Array, axis: int) -> Array:
 
 # The gradients of prod(x) and of sum(weights * cumprod(x)).
 product_slopes = primitive(
-    "ProdSlopes", _product_slopes, arity=1, batch=all_examples, shape=lambda shape: shape
+    "ProdSlopes", _product_slopes, arity=1, batch=all_examples, shape=same_shape
 )
 running_product_slopes = primitive(
     "CumProdSlopes",

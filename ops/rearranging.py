@@ -10,12 +10,12 @@ from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import along, flat_or_axis
 from gradtape.ops.joining import at_least
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, same_shape
 from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import as_axes
-from gradtape.ops.shapes import as_shape, broadcast_to, moveaxis, ravel, swapaxes
-from gradtape.ops.values import identity, operand, zeros
+from gradtape.ops.shapes import as_shape, broadcast_to, moveaxis, on_axis, ravel, swapaxes
+from gradtape.ops.values import identity, zeros
 
 
 @implements(np.copy)
@@ -62,9 +62,7 @@ def rollaxis(a: Array, axis: int, start: int = 0) -> Array:
     return moveaxis(a, axis, start - (axis < start))
 
 
-rolled = primitive(
-    "Roll", np.roll, kind="linear", arity=1, batch=along_axis, shape=lambda shape, **_: shape
-)
+rolled = primitive("Roll", np.roll, kind="linear", arity=1, batch=along_axis, shape=same_shape)
 
 
 @implements(np.roll)
@@ -132,8 +130,5 @@ def meshgrid(
     axes = list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
-    lines = [
-        x.reshape([x.size if i == axis else 1 for i in range(len(xi))])
-        for x, axis in zip(map(operand, xi), axes, strict=True)
-    ]
+    lines = [on_axis(op_input(x), axis, len(xi)) for x, axis in zip(xi, axes, strict=True)]
     return tuple(lines) if sparse else broadcast_arrays(*lines)

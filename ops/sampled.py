@@ -13,7 +13,7 @@ from gradtape.ops.joining import at_least
 from gradtape.ops.op import Array
 from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements
-from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis, ravel
+from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis, on_axis, ravel, with_length
 from gradtape.ops.softmax import as_float
 from gradtape.ops.values import cast, common_dtype, operand, weak_operand
 
@@ -90,7 +90,7 @@ def geomspace(
 def _joined_ends(before: Array, a: Array, after: Array, axis: int) -> Array:
     if before is None and after is None:
         return a
-    one_slice = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+    one_slice = with_length(a.shape, axis, 1)
     parts = [operand(part) for part in (before, a, after) if part is not None]
     parts = [part if part.ndim else broadcast_to(part, one_slice) for part in parts]
     return concatenate(parts, axis)
@@ -136,7 +136,7 @@ def _slopes(f: Array, axis: int, spacing: Array, edge_order: int) -> Array:
         first = (cut(f, 1, 2) - cut(f, 0, 1)) / spacing
         last = (cut(f, -1, None) - cut(f, -2, -1)) / spacing
     elif spacing.shape == (length,):
-        gaps = _on_axis(diff(in_dtype(spacing, np.result_type(spacing.dtype, 1.0))), axis, f.ndim)
+        gaps = on_axis(diff(in_dtype(spacing, np.result_type(spacing.dtype, 1.0))), axis, f.ndim)
         chords, before = diff(f, axis=axis) / gaps, cut(gaps, None, -1)
         share = before / (before + cut(gaps, 1, None))
         inner = cut(chords, None, -1) * (1 - share) + cut(chords, 1, None) * share
@@ -149,11 +149,6 @@ def _slopes(f: Array, axis: int, spacing: Array, edge_order: int) -> Array:
     if edge_order == 2:  # a parabola's chord has the mean of the slopes at its ends
         first, last = 2 * first - cut(inner, 0, 1), 2 * last - cut(inner, -1, None)
     return concatenate([first, inner, last], axis, dtype=f.dtype)
-
-
-def _on_axis(vector: Array, axis: int, ndim: int) -> Array:
-    """A vector, shaped to broadcast along one of several axes."""
-    return vector.reshape([vector.size if i == axis else 1 for i in range(ndim)])
 
 
 @implements(np.gradient)
@@ -182,7 +177,7 @@ def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Arr
     if x is None:
         widths = weak_operand(dx)
     elif np.ndim(x) == 1:
-        widths = _on_axis(diff(x), position, y.ndim)
+        widths = on_axis(diff(x), position, y.ndim)
     else:
         widths = diff(x, axis=axis)
     heights = along(y, position, np.s_[1:]) + along(y, position, np.s_[:-1])

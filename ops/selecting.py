@@ -12,7 +12,7 @@ from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.rearranging import broadcast_arrays
 from gradtape.ops.reductions import as_axes
-from gradtape.ops.shapes import broadcast_to, ravel, stack
+from gradtape.ops.shapes import broadcast_to, on_axis, ravel, stack
 from gradtape.ops.values import cast, common_dtype, operand, weak_operand, zeros
 
 
@@ -49,7 +49,7 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
             f"{arr.shape}. Give them equally many axes."
         )
     index = [
-        indices if i == axis else np.arange(length).reshape((length,) + (1,) * (arr.ndim - 1 - i))
+        indices if i == axis else on_axis(np.arange(length), i, arr.ndim)
         for i, length in enumerate(arr.shape)
     ]
     return take_index(arr, tuple(index))

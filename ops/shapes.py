@@ -26,6 +26,16 @@ def as_shape(shape: Any) -> Shape:
     return (operator.index(shape),)
 
 
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    """A shape with another length for one axis, which is counted from the front."""
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def on_axis(x: Array, axis: int, ndim: int) -> Array:
+    """The elements in a line, shaped to broadcast along one of several axes."""
+    return x.reshape(with_length((1,) * ndim, axis, x.size))
+
+
 def _large_reshape(x: Array, shape: Shape) -> Array:
     try:
         return x.reshape(shape, copy=False)
@@ -168,8 +178,7 @@ def broadcast_to(array: Array, shape: Any, subok: bool = False) -> Array:
 
 
 def _concatenated_shape(*shapes: Shape, axis: int) -> Shape:
-    first = shapes[0]
-    return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
+    return with_length(shapes[0], axis, sum(shape[axis] for shape in shapes))
 
 
 def _large_concatenate(*parts: Array, axis: int) -> Array:

@@ -14,7 +14,7 @@ from gradtape.ops.elementwise import select
 from gradtape.ops.joining import at_least
 from gradtape.ops.networks import sum_of_squares
 from gradtape.ops.norms import vector_norm
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.op import Array, Shape, same_shape
 from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements, named, refuse
 from gradtape.ops.reductions import as_axes, masked, sum_kernel
@@ -33,9 +33,7 @@ def _center(x: Array, axis: Shape) -> Array:
     return result
 
 
-centered = primitive(
-    "Center", _center, kind="linear", arity=1, batch=along_axis, shape=lambda shape, axis: shape
-)
+centered = primitive("Center", _center, kind="linear", arity=1, batch=along_axis, shape=same_shape)
 
 
 def _deviations(a: Array, axes: Shape, mask: Array, mean: Array) -> Array:

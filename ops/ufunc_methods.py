@@ -12,7 +12,7 @@ from gradtape.ops.cumulative import scan
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where as choose
 from gradtape.ops.indexing import along
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, same_shape
 from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported
 from gradtape.ops.reductions import as_axes, as_rows, reduced_shape
@@ -35,6 +35,7 @@ _ASSOCIATIVE = {
     *(np.hypot, np.logaddexp, np.logaddexp2, np.gcd),
     *(np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
 }
+_LONG = 4096  # elements in a run, from which it pays to reduce each run by itself
 
 
 def _converted(ufunc: np.ufunc, array: Array, dtype: Any) -> Array:
@@ -88,7 +89,7 @@ def _records(x: Array, largest: bool) -> Array:
 
 
 _find_records = primitive(
-    "FindRecords", _records, differentiable=False, batch=all_examples, shape=lambda x, **_: x
+    "FindRecords", _records, differentiable=False, batch=all_examples, shape=same_shape
 )
 
 
@@ -118,7 +119,8 @@ def reduceat(
             f"reduceat got the indices {starts} for an axis of length {x.shape[axis]}."
         )
     lengths = np.maximum(np.diff(starts, append=x.shape[axis]), 1)
-    if ufunc not in (np.add, np.maximum, np.minimum) and len(starts):
+    has_segment_op = ufunc in (np.add, np.maximum, np.minimum)
+    if len(starts) and (not has_segment_op or lengths.mean() * (x.size // x.shape[axis]) > _LONG):
         runs = [along(x, axis, np.s_[i : i + n]) for i, n in zip(starts, lengths, strict=True)]
         return stack([reduce(ufunc, run, axis, x.dtype) for run in runs], axis)
 

@@ -13,16 +13,16 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import Unsupported, implements
 from gradtape.ops.reductions import total_dtype
-from gradtape.ops.shapes import as_shape, expand_dims, moveaxis, stack
+from gradtape.ops.shapes import as_shape, expand_dims, moveaxis, stack, with_length
 from gradtape.ops.values import operand
 
 
 def _windows_shape(shape: Shape, size: int, axis: int) -> Shape:
-    return (*shape[:axis], shape[axis] - size + 1, *shape[axis + 1 :], size)
+    return (*with_length(shape, axis, shape[axis] - size + 1), size)
 
 
 def _overlapped_shape(shape: Shape, axis: int) -> Shape:
-    return (*shape[:axis], shape[axis] + shape[-1] - 1, *shape[axis + 1 : -1])
+    return with_length(shape[:-1], axis, shape[axis] + shape[-1] - 1)
 
 
 def _overlap_add(windows: Array, axis: int) -> Array:
