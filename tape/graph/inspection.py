@@ -63,6 +63,12 @@ def is_layer_or_optimizer(kind: type) -> bool:
 
 
 @_cached
+def is_layer(kind: type) -> bool:
+    """Whether a class comes, or inherits, from `gt.nn`."""
+    return any(str(base.__module__).startswith("gradtape.nn") for base in kind.__mro__)
+
+
+@_cached
 def has_hidden_state(kind: type) -> bool:
     """Whether part of a class is compiled code, whose state is not in attributes."""
     return any(

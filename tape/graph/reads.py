@@ -13,7 +13,9 @@ from gradtape.graph.source import Source
 VALUES = (int, float, complex, str, bytes, types.NoneType, range, slice, np.generic)
 _GONE = (LookupError, AttributeError, ValueError)  # what reading from an empty place raises
 _MOST_SPELT_OUT = 4000  # reads; more would take too long to compile
-_ATTRIBUTES = {name: f"{{}}.{name} is not {{}}" for name in ("cell_contents", "__code__")}
+_ATTRIBUTES = {
+    name: f"{{}}.{name} is not {{}}" for name in ("cell_contents", "__code__", "trainable")
+}
 _PLAIN = (dict, list, types.MappingProxyType)
 _GET_ITEM = (dict.get, types.MappingProxyType.get, operator.getitem)
 

@@ -20,7 +20,7 @@ from gradtape.graph.inspection import (
     has_hidden_state,
     has_trusted_code,
     is_built_in,
-    is_layer_or_optimizer,
+    is_layer,
     is_trusted,
     is_trusted_class,
     objection_to,
@@ -53,6 +53,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_NUMBERS = frozenset({int, float})
 _CACHE = type(functools.cache(len))
 _MOST_BYTES, _MOST_ITEMS = 2**27, 100_000  # in one array, and in one container
 
@@ -117,7 +118,7 @@ class Snapshot:
     def finish(self) -> None:
         """No more code will run. What it passed over in a layer must stay free of variables."""
         for thing, label in self._objects if self._layer_contents else ():
-            if is_layer_or_optimizer(type(thing)):
+            if is_layer(type(thing)):
                 for name in sorted(vars(thing).keys() - self._names):
                     if not _holds_variables(vars(thing), name):
                         self._read(_holds_variables, vars(thing), name, f"{label}.{name}")
@@ -260,7 +261,7 @@ class Snapshot:
                 counts = callable(value)  # Python calls special methods without naming them
             else:
                 counts = everything and not (is_module and isinstance(value, types.ModuleType))
-            if self._layer_contents and is_layer_or_optimizer(kind) and name not in self._names:
+            if self._layer_contents and is_layer(kind) and name not in self._names:
                 counts = counts or _holds_variables(namespace, name)
             if counts or name in names:
                 self._read(type(namespace).get, namespace, name, f"{label}.{name}")
@@ -271,10 +272,12 @@ class Snapshot:
 
 def _holds_variables(namespace: dict[str, Any], name: str) -> bool:
     value = namespace[name]
-    if isinstance(value, VALUES) or (type(value) is list and set(map(type, value)) <= {float, int}):
-        return False  # a short cut, for counters and long histories
-    kinds = set(map(type, nest.flatten(value, lambda x: is_layer_or_optimizer(type(x)))))
-    return any(issubclass(kind, Variable) or is_layer_or_optimizer(kind) for kind in kinds)
+    if issubclass(type(value), _UNCHANGING) or (
+        type(value) in (list, tuple) and _NUMBERS.issuperset(map(type, value))
+    ):
+        return False  # a short cut, for counters, sizes and long histories
+    kinds = set(map(type, nest.flatten(value, lambda x: is_layer(type(x)))))
+    return any(issubclass(kind, Variable) or is_layer(kind) for kind in kinds)
 
 
 def _same_array(array: Any, copy: Any) -> bool:

@@ -40,6 +40,8 @@ class Step:
         """`rivals` has, by position, the tensors that the graph cannot take there."""
         for read in floats:
             state.let_vary(read)
+        for variable in trace.reads:  # tapes look at this, unseen by the witness
+            state.add(getattr, variable, "trainable", "a variable's `trainable`")
         self.state, self.changed = state, state.compiled()
         leaves = nest.flatten(result)
         computed = list(filter(_is_computed, leaves))
@@ -48,7 +50,8 @@ class Step:
         self.program = program_for(trace.graph, examples)
 
         source = Source("call")
-        self._write_checks(source, trace.reads, rivals)
+        if rivals:
+            source.add("if call.is_among({}): return {}({})", rivals, _met_rival, self.program)
         self._write_run(source, trace, call, floats)
         self._write_outputs(source, trace, computed, call.gives_arrays(bool(trace.reads)))
         outputs = itertools.count()
@@ -63,19 +66,6 @@ class Step:
         self.replay: Callable[[Call], Any] = source.function()
         if locks := locks_of(trace.writes):  # under which steps in several threads lose no update
             self.replay = functools.partial(holding, locks, self.replay)
-
-    def _write_checks(self, source: Source, reads: list[Variable], rivals: Any) -> None:
-        def fail_if(condition: str, things: Sequence[Any], why: str) -> None:
-            source.add(
-                f"if {condition}: return {{}}({{}}, {{}})", *things, _fail, self.program, why
-            )
-
-        if rivals:
-            fail_if("call.is_among({})", [rivals], "an argument is a tensor that it closes over")
-        if reads:
-            changed = " or ".join(["{}.trainable is not {}"] * len(reads))
-            things = [x for variable in reads for x in (variable, variable.trainable)]
-            fail_if(changed, things, "a variable's `trainable` changed")
 
     def _write_run(self, source: Source, trace: Trace, call: Call, floats: Sequence[Read]) -> None:
         inputs = [f"x{i}" for i in range(len(call.values))]
@@ -135,8 +125,8 @@ def _spelt_out(source: Source, names: Any, depth: int = 0) -> str:
     return f"[{parts}]" if kind is list else f"({parts})"
 
 
-def _fail(program: Any, why: str) -> Any:
-    program.failure = why
+def _met_rival(program: Any) -> Any:
+    program.failure = "an argument is a tensor that it closes over"
     return NotImplemented
 
 
