@@ -15,7 +15,7 @@ from gradtape.curvature import nudge_for
 from gradtape.gradient_tape import Unconnected
 from gradtape.gradients.registry import registry
 from gradtape.leaves import tensor_leaves, trainable_leaves
-from gradtape.ops import nest
+from gradtape.ops import buffers, nest
 from gradtape.ops.deferred import boundary_id
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
@@ -86,6 +86,8 @@ class ForwardAccumulator(Listener):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+        if self.passive:
+            buffers.end_round()  # no backward pass will tell that a step is over
 
     def __del__(self) -> None:
         vars(self).get("_tangents", {}).clear()  # its entries refer back to it
