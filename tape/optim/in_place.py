@@ -2,9 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
-from itertools import repeat
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,76 +13,131 @@ from gradtape.graph.program import may_be_native
 from gradtape.ops.op import Array
 from gradtape.ops.overwriting import Job, overwrite
 from gradtape.ops.updates import Formula, blocks
-from gradtape.ops.variable import Variable
+from gradtape.ops.variable import Variable, holding, locks_of
 from gradtape.settings import settings
 
 _LARGE_MODEL = 2**24  # elements; one step in NumPy takes about as long as compiling does
-_REMEMBERED = 512  # forms
+_FORMS, _BATCHES = 512, 8  # how many of each are remembered
 
-# A formula, a gradient, the rate in the working dtype, and a variable followed by its slots.
-Update = tuple[Formula, Array, Array, Sequence[Variable]]
+_layout_of, _dtype_of = operator.attrgetter("shape", "strides"), operator.attrgetter("dtype")
 
 
 class InPlaceSteps:
     """Takes one optimiser's steps: in NumPy, and in machine code for the forms that recur."""
 
     def __init__(self) -> None:
-        self._kernels: dict[Any, Any] = {}  # None for a form that machine code cannot take
+        self._kernels: dict[Any, Any] = {}  # by form; None if machine code cannot take it
         self._sightings: dict[Any, int] = {}
+        self._batches: dict[Any, tuple[Any, _Batch]] = {}  # the last for each set of variables
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InPlaceSteps, ()
 
-    def take(self, updates: Sequence[Update], counter: Variable) -> None:
-        """Carry out the updates and add 1 to the counter, or do none of it."""
-        kernels = self._kernels_for(updates)
+    def take(
+        self,
+        formulas: list[Formula],
+        variables: list[Variable],
+        slots: list[Collection[Variable]],
+        gradients: list[Array],
+        rate: Array,
+        counter: Variable,
+    ) -> None:
+        """Update each variable with its slots and add 1 to the counter, or do none of it."""
+        may_compile = settings.hot_tapes and settings.native
+        # Machine code knows a dtype by its address. A batch keeps alive all that has an id here.
+        parts = chain((counter,), *slots, map(_dtype_of, gradients))
+        signature = may_compile, formulas, *map(_layout_of, gradients), *map(id, parts)
+        known, batch = self._batches.get(key := tuple(map(id, variables)), (None, None))
+        if batch is None or signature != known:
+            updates = list(map(_Update, formulas, variables, slots, gradients))
+            is_final = not may_compile or self._compile_recurring(updates)
+            batch = _Batch(updates, counter, self._kernels if may_compile else {})
+            _remember(self._batches, key, (signature if is_final else None, batch), _BATCHES)
+        prepare = functools.partial(batch.jobs, gradients, rate)
+        holding(batch.locks, overwrite, batch.variables, prepare, len(batch.locks))
 
-        def prepare(arrays: list[Array]) -> list[Job]:
-            pieces: list[_Piece] = [(_increment, [arrays[-1][()]], iter(arrays[-1:]))]
-            compiled, stop = [], 0
-            for (formula, grad, rate, variables), kernel in zip(updates, kernels, strict=True):
-                start, stop = stop, stop + len(variables)
-                if kernel and grad.dtype is kernel.dtype:
-                    compiled.append(
-                        (kernel, (arrays[start], grad, rate, *arrays[start + 1 : stop]))
-                    )
-                else:
-                    pieces += _pieces(formula, grad, rate, arrays[start:stop])
-            jobs: list[Job] = [functools.partial(_write_pieces, pieces)]
-            return [*jobs, compiled[0][0].job(compiled)] if compiled else jobs
-
-        overwrite([*[each for update in updates for each in update[3]], counter], prepare)
-
-    def _kernels_for(self, updates: Sequence[Update]) -> list[Any]:
-        if not (settings.hot_tapes and settings.native):
-            return [None] * len(updates)
-        forms = [
-            (formula, grad.shape, grad.strides, grad.dtype, variables[0]._snapshot._value.dtype)
-            for formula, grad, _, variables in updates
-        ]
-        try:
-            return list(map(self._kernels.__getitem__, forms))
-        except KeyError:
-            self._note(dict(zip(forms, updates, strict=True)), sum(x[1].size for x in updates))
-            return list(map(self._kernels.get, forms))
-
-    def _note(self, examples: dict[Any, Update], size: int) -> None:
-        """Count a step for each form, and compile those that have had enough."""
-        for table in (self._kernels, self._sightings):
-            if len(table) > _REMEMBERED + len(examples):  # a setting keeps changing
-                table.clear()
+    def _compile_recurring(self, updates: list["_Update"]) -> bool:
+        """Count a step for each form, compile those that have had enough, and tell if all have."""
+        enough = 2 if sum([each.grad.size for each in updates]) >= _LARGE_MODEL else REPEATS
+        examples = {each.form: each for each in updates}
         for form in examples.keys() - self._kernels.keys():
-            count = self._sightings[form] = self._sightings.get(form, 0) + 1
-            if count >= (2 if size >= _LARGE_MODEL else REPEATS):
-                self._kernels[form] = _compiled(*examples[form])
+            count = self._sightings.get(form, 0) + 1
+            _remember(self._sightings, form, count, _FORMS)
+            if count >= enough:
+                _remember(self._kernels, form, examples[form].compiled(), _FORMS)
+        return examples.keys() <= self._kernels.keys()
 
 
-def _compiled(formula: Formula, grad: Array, rate: Array, variables: Sequence[Variable]) -> Any:
-    if not (may_be_native() and grad.dtype == rate.dtype == variables[0].dtype):
-        return None
-    from gradtape.graph.native.in_place import compile_update
+def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    if len(table) >= limit:  # as when a setting changes at every step
+        table.clear()
+    table[key] = value
 
-    return compile_update(formula, grad, rate, [each._value for each in variables])
+
+def working_dtype(variable: Variable) -> np.dtype[Any]:
+    """The dtype in which a variable is updated. In float16, squared gradients would vanish."""
+    return np.dtype(np.promote_types(variable.dtype, np.float32).char)
+
+
+class _Update(NamedTuple):
+    """One variable's part of a step."""
+
+    formula: Formula
+    variable: Variable
+    slots: Collection[Variable]
+    grad: Array
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """All that its machine code depends on."""
+        return self.formula, _layout_of(self.grad), self.grad.dtype, self.variable.dtype
+
+    def compiled(self) -> Any:
+        """Its machine code, if it can have any."""
+        if not (may_be_native() and self.grad.dtype == self.variable.dtype):
+            return None
+        from gradtape.graph.native.in_place import compile_update
+
+        return compile_update(self.formula, self.grad, [self.variable, *self.slots])
+
+
+class _Batch:
+    """What stays the same from one step to the next.
+
+    A step's operands lie in one list: the arrays of `variables`, the gradients, and the rates.
+    """
+
+    def __init__(self, updates: list[_Update], counter: Variable, kernels: dict[Any, Any]) -> None:
+        weights = [each.variable for each in updates]
+        self.variables = [counter, *weights, *chain(*[each.slots for each in updates])]
+        self.locks = locks_of([counter, *weights])  # whoever changes slots takes these too
+        self._kept_alive = [each.grad.dtype for each in updates]
+        self._dtypes = list(dict.fromkeys(map(working_dtype, weights)))
+        self._plain: list[tuple[Formula, Any]] = []
+        self._kernels, self._picks = [], []
+        position = {variable: i for i, variable in enumerate(self.variables)}
+        for i, update in enumerate(updates, len(position)):
+            dtype, kernel = working_dtype(update.variable), kernels.get(update.form)
+            rate = len(position) + len(updates) + self._dtypes.index(dtype)
+            slots = [position[slot] for slot in update.slots]
+            pick = operator.itemgetter(position[update.variable], i, rate, *slots)
+            if kernel and update.grad.dtype is dtype:
+                self._kernels.append(kernel)
+                self._picks.append(pick)
+            else:
+                self._plain.append((update.formula, pick))
+
+    def jobs(self, gradients: list[Array], rate: Array, arrays: list[Array]) -> list[Job]:
+        """The jobs of one step."""
+        operands = [*arrays, *gradients, *map(rate.astype, self._dtypes)]
+        jobs: list[Job] = [functools.partial(arrays[0].fill, arrays[0].item() + 1)]
+        if self._plain:
+            pieces = [_pieces(formula, *pick(operands)) for formula, pick in self._plain]
+            jobs.append(functools.partial(_write_pieces, list(chain(*pieces))))
+        if self._kernels:
+            inputs = [pick(operands) for pick in self._picks]
+            jobs.append(self._kernels[0].job(self._kernels, inputs))
+        return jobs
 
 
 # A function, its arguments, and where its results go. The one call that writes them uses the
@@ -90,15 +145,12 @@ def _compiled(formula: Formula, grad: Array, rate: Array, variables: Sequence[Va
 _Piece = tuple[Any, Sequence[Array], Iterator[Array]]
 
 
-def _increment(count: Array) -> tuple[Array]:
-    return (count + 1,)
-
-
-def _pieces(formula: Formula, grad: Array, rate: Array, arrays: list[Array]) -> list[_Piece]:
-    value, *slots = arrays
+def _pieces(
+    formula: Formula, value: Array, grad: Array, rate: Array, *slots: Array
+) -> list[_Piece]:
     is_mixed = not value.dtype == grad.dtype == rate.dtype
     compute = functools.partial(_converting, formula) if is_mixed else formula.compute
-    parts = blocks([value, grad, rate, *slots], arrays)
+    parts = blocks([value, grad, rate, *slots], [value, *slots])
     return [(compute, inputs, iter(outputs)) for inputs, outputs in parts]
 
 

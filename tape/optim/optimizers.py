@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from gradtape.ops.tensor import Tensor, is_trainable, unwrap
 from gradtape.ops.updates import ADAM, DESCENT, MOMENTUM, RMSPROP, Formula, formula
 from gradtape.ops.values import as_tensor, cast, operand, zeros
 from gradtape.ops.variable import Variable, assign_together
-from gradtape.optim.in_place import InPlaceSteps
+from gradtape.optim.in_place import InPlaceSteps, working_dtype
 from gradtape.optim.schedules import LearningRate, rate_at
 
 _SMALL_MODEL = 2**18  # elements
@@ -62,7 +62,7 @@ class Optimizer:
 
     def first_slots(self, variable: Variable) -> dict[str, Array]:
         """What a variable's slots hold before its first update."""
-        return self.new_slots(variable.shape, _working_dtype(variable))
+        return self.new_slots(variable.shape, working_dtype(variable))
 
     def slots_of(self, variable: Variable) -> dict[str, Variable]:
         """A variable's slots by name, which are made on first use."""
@@ -108,11 +108,9 @@ class Optimizer:
     def _new_values(
         self, variables: tuple[Variable, ...], rate: Array, gradients: Sequence[Array]
     ) -> Iterator[tuple[Variable, Array]]:
-        rates = {
-            dtype: cast(rate, dtype) for dtype in dict.fromkeys(map(_working_dtype, variables))
-        }
+        rates = {dtype: cast(rate, dtype) for dtype in dict.fromkeys(map(working_dtype, variables))}
         for variable, grad in zip(variables, gradients, strict=True):
-            dtype, slots = _working_dtype(variable), self.slots_of(variable).values()
+            dtype, slots = working_dtype(variable), self.slots_of(variable).values()
             value, grad = _as_dtype(variable, dtype), _as_dtype(grad, dtype)
             value, *states = self.update(variable, value, grad, rates[dtype], *slots)
             yield variable, _as_dtype(value, variable.dtype)
@@ -149,20 +147,14 @@ class _BuiltIn(Optimizer):
     def _step(self, gradients: dict[Variable, Array], rate: Array) -> None:
         if type(self).update is not _BuiltIn.update or not may_overwrite():
             return super()._step(gradients, rate)
-        rates: dict[Any, Array] = {}  # by the variables' dtype
-        updates, formulas = [], self._formulas(list(gradients))
-        for (variable, grad), chosen in zip(gradients.items(), formulas, strict=True):
-            dtype = variable._snapshot._value.dtype
-            if dtype not in rates:
-                rates[dtype] = np.array(rate._value, _working_dtype(variable).char)
-            slots = () if chosen.op is DESCENT else self.slots_of(variable).values()
-            grad = np.asarray(grad._value) if isinstance(grad, Tensor) else grad
-            updates.append((chosen, grad, rates[dtype], (variable, *slots)))
-        return self._in_place.take(updates, self.step)
-
-
-def _working_dtype(variable: Variable) -> np.dtype[Any]:
-    return np.promote_types(variable.dtype, np.float32)  # squared gradients vanish in float16
+        variables = list(gradients)
+        formulas = self._formulas(variables)
+        slots: list[Collection[Variable]] = [
+            () if chosen.op is DESCENT else (self.slots.get(each) or self.slots_of(each)).values()
+            for each, chosen in zip(variables, formulas, strict=True)
+        ]
+        arrays = [np.asarray(x._value) if isinstance(x, Tensor) else x for x in gradients.values()]
+        return self._in_place.take(formulas, variables, slots, arrays, rate._value, self.step)
 
 
 def _as_dtype(x: Array, dtype: np.dtype[Any]) -> Array:

@@ -146,3 +146,19 @@ def test_a_step_needs_no_second_copy():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < v.nbytes / 4
+
+
+def test_slots_that_are_read_replaced_or_cleared_between_steps(is_native):
+    v, optimizer = gt.Variable(np.zeros(3)), gt.optim.SGD(1.0, momentum=0.5)
+
+    def velocity_after_a_step():
+        optimizer.apply_gradients([(np.ones(3), v)])
+        return optimizer.slots[v]["velocity"]
+
+    seen, unseen = velocity_after_a_step().read_value(), velocity_after_a_step()._read()
+    assert [x.tolist()[0] for x in (velocity_after_a_step(), seen, unseen)] == [1.75, 1, 1.5]
+    optimizer.slots[v]["velocity"] = gt.Variable(np.full(3, 4.0))
+    assert set(velocity_after_a_step().tolist()) == {3}
+    optimizer.slots.clear()
+    assert set(velocity_after_a_step().tolist()) == {1}
+    assert set(v.tolist()) == {-8.25}

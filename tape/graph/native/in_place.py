@@ -1,7 +1,9 @@
 """Machine code for an optimiser's update, which writes each result over the input it replaces."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,16 +15,16 @@ from gradtape.graph.native.layout import View
 from gradtape.graph.native.runner import Runner
 from gradtape.ops.updates import Formula
 
+_plan_of, _is_parallel = attrgetter("_space.plan"), attrgetter("_parallel")
+
 
 class UpdateKernel(Runner):
     """Runs on (value, gradient, rate, *slots). Only one thread at a time may use it."""
 
     def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
         super().__init__(graph, examples)
-        gradient = self._bound[1]
-        if self.calls_numpy or self._constants or gradient.strides != examples[1].strides:
+        if self.calls_numpy or self._constants or self._bound[1].strides != examples[1].strides:
             raise Mismatch("one call of machine code cannot do this update")
-        self.dtype = gradient.dtype  # the very object that a gradient must have
         self._space = self._workspace(private=True)
 
     def _lay_out_results(self, results: list[View]) -> None:
@@ -43,29 +45,26 @@ class UpdateKernel(Runner):
         return super()._link(steps)
 
     @staticmethod
-    def job(calls: Sequence[tuple["UpdateKernel", tuple[Any, ...]]]) -> Callable[[], None]:
-        """A function that runs each kernel on its arrays, once however often it is called."""
-        plans = iter([kernel._space.plan for kernel, _ in calls])
-        is_shared = any([kernel._parallel for kernel, _ in calls])
+    def job(kernels: list["UpdateKernel"], inputs: list[tuple[Any, ...]]) -> Callable[[], None]:
+        """A function that runs each kernel on its inputs, once however often it is called."""
+        plans = map(_plan_of, kernels)
 
-        def run(job: int | None) -> None:
+        def run(job: int | None = None) -> None:
             if job:
                 runtime.workers.wake()
             # One call from Python for all, which Ctrl-C cannot stop, and which uses `plans` up.
-            addresses = [id(arrays) for _, arrays in calls]
-            if max(map(runtime.bind_and_run, addresses, plans, repeat(job)), default=-1) >= 0:
+            misfits = map(runtime.bind_and_run, map(id, inputs), plans, repeat(job))
+            if max(misfits, default=-1) >= 0:
                 raise ValueError("An optimiser's slots do not fit their variable. Clear them.")
 
-        return lambda: runtime.workers.lend(run) if is_shared else run(None)
+        return partial(runtime.workers.lend, run) if any(map(_is_parallel, kernels)) else run
 
 
-def compile_update(
-    formula: Formula, grad: Any, rate: Any, arrays: Sequence[Any]
-) -> UpdateKernel | None:
+def compile_update(formula: Formula, grad: Any, variables: Sequence[Any]) -> UpdateKernel | None:
     """Code for a variable's value and slots in C order, and a gradient laid out as this one is."""
-    value, *slots = [np.empty(x.shape, x.dtype) for x in arrays]
-    examples = [value, grad, rate, *slots]
-    inputs, outputs = list(map(Value.like, examples)), list(map(Value.like, arrays))
+    value, *slots = [np.empty(x.shape, x.dtype) for x in variables]
+    examples = [value, grad, np.empty((), value.dtype), *slots]
+    inputs, outputs = list(map(Value.like, examples)), list(map(Value.like, [value, *slots]))
     node = Node(formula.op, inputs, formula.settings, outputs)
     try:
         return UpdateKernel(Graph(inputs, [node], outputs), examples) if is_native(node) else None
