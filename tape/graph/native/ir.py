@@ -82,7 +82,7 @@ class Code:
     def only_if(self, condition: str) -> Iterator[None]:
         """Code that runs if a scalar is true."""
         then, after = self._fresh("then"), self._fresh("after")
-        self.lines.append(f"br i1 {condition}, label %{then}, label %{after}")
+        self._branch(condition, then, after)
         self._begin(then)
         yield
         self.lines.append(f"br label %{after}")
@@ -107,6 +107,9 @@ class Code:
         )
         return self.advance(self.emit(f"load ptr, ptr {self.advance('%slots', slot, 8)}"), offset)
 
+    def _branch(self, condition: str, if_true: str, if_false: str) -> None:
+        self.lines.append(f"br i1 {condition}, label %{if_true}, label %{if_false}")
+
     def _begin(self, block: str) -> None:
         self.lines.append(f"{block}:")
         self._block = block
@@ -118,39 +121,45 @@ class Code:
         stop: str | int,
         step: int = 1,
         carried: list["Vector"] | None = None,
+        maybe_empty: bool = False,
     ) -> Iterator[str | int]:
         """A loop over `range(start, stop, step)`. The body may replace the entries of `carried`."""
-        if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
-            yield start
-            return
+        if isinstance(start, int) and isinstance(stop, int):
+            maybe_empty = start >= stop
+            if 0 < stop - start <= step:
+                yield start
+                return
         carried = [] if carried is None else carried
-        before, head, body, after = self._block, *map(self._fresh, ("head", "body", "after"))
-        self.lines.append(f"br label %{head}")
-        self._begin(head)
+        before, body, after = self._block, self._fresh("body"), self._fresh("after")
+        if maybe_empty:
+            self._branch(self.emit(f"icmp slt i64 {start}, {stop}"), body, after)
+        else:
+            self.lines.append(f"br label %{body}")
+        self._begin(body)
         place, index, first = len(self.lines), self._fresh("%i"), list(carried)
         carried[:] = merged = [Vector(self, self._fresh("%c"), x.dtype, x.lanes) for x in first]
-        more = self.emit(f"icmp slt i64 {index}, {stop}")
-        self.lines.append(f"br i1 {more}, label %{body}, label %{after}")
-        self._begin(body)
         yield index
-        following = self.emit(f"add nsw i64 {index}, {step}")
-        self.lines.append(f"br label %{head}")
-        phis = [(index, "i64", start, following)]
-        phis += [
-            (x.name, x.type, a.name, b.name) for x, a, b in zip(merged, first, carried, strict=True)
+        # Frozen, the index is hidden from LLVM's loop passes, which take long and gain nothing.
+        following = self.emit(f"freeze i64 {self.emit(f'add i64 {index}, {step}')}")
+        self._branch(self.emit(f"icmp slt i64 {following}, {stop}"), body, after)
+        joins = [
+            f"phi {x.type} [{x.name}, %{before}], [{y.name}, %{self._block}]"
+            for x, y in zip(first, carried, strict=True)
         ]
         self.lines[place:place] = [
-            f"{x} = phi {t} [{a}, %{before}], [{b}, %{self._block}]" for x, t, a, b in phis
+            f"{index} = phi i64 [{start}, %{before}], [{following}, %{self._block}]",
+            *[f"{x.name} = {join}" for x, join in zip(merged, joins, strict=True)],
         ]
-        carried[:] = merged
         self._begin(after)
+        if maybe_empty:
+            carried[:] = [x.like(join) for x, join in zip(first, joins, strict=True)]
 
     def rarely(self, lanes: "Vector", usual: "Vector", compute: Any) -> "Vector":
         """`compute()` in the lanes that are true, else `usual`; computed only if there are any."""
         bits = self.emit(f"bitcast {lanes} to i{lanes.lanes}")
         some = self.emit(f"icmp ne i{lanes.lanes} {bits}, 0")
         before, rare, after = self._block, self._fresh("rare"), self._fresh("after")
-        self.lines.append(f"br i1 {some}, label %{rare}, label %{after}")
+        self._branch(some, rare, after)
         self._begin(rare)
         other = lanes.select(compute(), usual)
         self.lines.append(f"br label %{after}")

@@ -115,7 +115,7 @@ class LoopKernel(NamedTuple):
             totals.append(code.constant(neutral(write.combine, dtype), dtype, lanes))
 
         def run(first: Any, end: Any, count: int) -> None:
-            with code.loop(first, end, lanes, totals) as index:
+            with code.loop(first, end, lanes, totals, maybe_empty=True) as index:
                 here = self._moved(code, pointers, index, level=-1)
                 values = self._compute(code, here, [*indices, index], count)
                 for write in self.writes:
