@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from gradtape.graph.graph import Value
 from gradtape.graph.native.instructions import COSTLY
-from gradtape.graph.native.ir import FLOAT32, FLOAT64, DType
-from gradtape.graph.native.layout import View, ceil_div, contiguous, merged_axes
+from gradtape.graph.native.ir import BOOL, FLOAT32, FLOAT64, DType
+from gradtape.graph.native.layout import Buffer, View, ceil_div, contiguous, merged_axes
 from gradtape.graph.native.loops import Instruction, LoopKernel, Operand, Write
 from gradtape.graph.native.machine import Kernel
 from gradtape.ops.op import Shape
@@ -66,6 +66,12 @@ class Loop:
     def load(self, view: View) -> int:
         """Read an array, broadcast to the loop's shape."""
         return self.compute("load", view.dtype, self._operand(view.broadcast(self.shape)))
+
+    def placed(self, instruction: int, dtype: DType, shape: Shape, corner: Shape) -> int:
+        """An instruction's value within a block of the loop's shape, and zero around it."""
+        block = View(Buffer(0), BOOL, shape, (0,) * len(shape)).placed(self.shape, corner)
+        inside = self.compute("inside", BOOL, self._operand(block))
+        return self.compute("Where", dtype, inside, instruction, self.constant(0, dtype))
 
     def store(self, instruction: int, view: View, combine: str = "") -> None:
         """Write to an array of the loop's shape, or combine with what it holds."""

@@ -1,5 +1,6 @@
 """The code of a fused loop: read each operand once, compute in registers, and write the results."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ class Operand(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """An op on earlier instructions; "load" of an operand; or "constant"."""
+    """An op on earlier instructions; "load" of an operand, or "inside" its window; "constant"."""
 
     name: str
     dtype: DType
@@ -152,13 +153,16 @@ class LoopKernel(NamedTuple):
     ) -> list[Vector]:
         lanes = self.lanes
         values: list[Vector] = []
+        inside = functools.cache(lambda window: self._inside(code, window, indices))
         for name, dtype, arguments in self.body:
             if name == "constant":
                 number = float.fromhex(arguments[0]) if dtype.kind == "f" else arguments[0]
                 value = code.constant(number, dtype, lanes)
+            elif name == "inside":
+                value = inside(self.operands[arguments[0]].window)
             elif name == "load":
                 operand, pointer = self.operands[arguments[0]], pointers[arguments[0]]
-                mask = self._inside(code, operand.window, indices) if operand.window else None
+                mask = inside(operand.window) if operand.window else None
                 value = code.load(pointer, dtype, operand.strides[-1], lanes, count, mask)
             else:
                 wanted = input_dtypes(name, dtype, len(arguments))
@@ -172,11 +176,13 @@ class LoopKernel(NamedTuple):
     ) -> Vector:
         """Which lanes fall within an operand's window."""
         *outer, (low, high) = window
-        dtype = INT32 if self.shape[-1] < 2**30 else INT64
-        width = code.constant(high - low, dtype, 1)  # or 0, if the whole row is outside
+        lanes = self.lanes
+        dtype = INT32 if 8 * lanes > VECTOR_BYTES and self.shape[-1] < 2**30 else INT64
+        end = code.constant(high, dtype, 1)  # or 0, if the whole row is outside
         for index, (start, stop), length in zip(indices, outer, self.shape, strict=False):
             if (start, stop) != (0, length):
-                width = (code.splat(index, INT64, 1) - start).within(stop - start).select(width, 0)
-        first = (code.splat(indices[-1], INT64, 1) - low).cast(dtype)
-        first, width = (x.shuffled([0] * self.lanes) for x in (first, width))
-        return (first + code.counting(self.lanes).cast(dtype)).within(width)  # type: ignore[no-any-return]
+                end = (code.splat(index, INT64, 1) - start).within(stop - start).select(end, 0)
+        first = code.splat(indices[-1], INT64, 1).cast(dtype).shuffled([0] * lanes)
+        position = first + code.counting(lanes).cast(dtype)
+        inside: Any = position < end.shuffled([0] * lanes)
+        return inside & (position > low - 1) if low else inside  # type: ignore[no-any-return]

@@ -21,6 +21,7 @@ class _Recipe(NamedTuple):
 
     ops: dict[Value, int]
     reads: dict[Value, float]  # bytes
+    has_window: bool  # as the result of Place has; no further view can be taken of that
 
 
 def recomputed_values(graph: Graph, fused: Collection[Node], views: Collection[Node]) -> set[Value]:
@@ -49,12 +50,13 @@ def recomputed_values(graph: Graph, fused: Collection[Node], views: Collection[N
             continue
         if node in views and (whole := recipes.get(node.inputs[0])):
             ops, reads = sum(whole.ops.values()), sum(whole.reads.values())
-            recipes[result] = _Recipe({result: ops}, {result: reads})
+            recipes[result] = _Recipe({result: ops}, {result: reads}, name == "Place")
         elif node in fused and name not in COSTLY and name not in REDUCTIONS:
             # A view would end the loop, and a mask is quick to make but slow to store.
             awkward = result in viewed or result.dtype == bool
             allowed = 20 if awkward and last_round[result] == rounds[node] else 0
-            if result.size >= _SMALL and (recipe := _recipe(node, recipes, allowed)):
+            recipe = _recipe(node, recipes, allowed) if result.size >= _SMALL else None
+            if recipe and not (recipe.has_window and result in viewed):
                 recipes[result] = recipe
     return set(recipes)
 
@@ -70,14 +72,19 @@ def _recipe(node: Node, recipes: dict[Value, _Recipe], allowed: int) -> _Recipe 
         elif x.uniform() is None:
             source = x.node.inputs[0] if x.node and x.node.op.name == "BroadcastTo" else x
             reads[x] = source.nbytes / result.size
+    has_window = any(
+        recipes[x].has_window if x in recipes else x.node and x.node.op.name == "Place"
+        for x in node.inputs
+    )
     is_light = sum(reads.values()) <= max(1.5 * result.dtype.itemsize, allowed)
-    return _Recipe(ops, reads) if is_light and sum(ops.values()) <= _MOST_OPS else None
+    is_short = sum(ops.values()) <= _MOST_OPS
+    return _Recipe(ops, reads, has_window) if is_light and is_short else None
 
 
 def _only_picks(view: Node) -> bool:
     """Whether a view repeats no element, and can be taken of an array with any strides."""
     if view.op.name != "Reshape":
-        return view.op.name in ("GetItem", "Transpose")
+        return view.op.name in ("GetItem", "Place", "Transpose")
     before, after = (
         {1, *itertools.accumulate(x.shape, operator.mul)} for x in (*view.inputs, *view.outputs)
     )

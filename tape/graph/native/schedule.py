@@ -135,7 +135,10 @@ class Schedule:
         """A value in a loop, as seen through the view nodes of a path."""
         if x in self._recomputed and (node := x.node):
             if node not in self._dtypes:
-                return self._instruction(loop, node.inputs[0], (node, *path))
+                seen = self._instruction(loop, node.inputs[0], (node, *path))
+                if node.op.name == "Place":
+                    return loop.placed(seen, x.dtype, node.inputs[0].shape, node.attrs["corner"])
+                return seen
             arguments = [self._instruction(loop, each, path) for each in node.inputs]
             return loop.compute(node.op.name, self._dtypes[node], *arguments)
         if x in loop.registers and not path:
