@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +20,8 @@ _PARAMETERS = "ptr %slots, ptr %operands, i64 %first, i64 %end"
 _LOADS_IN_ENGINE = 128
 _LINES_FOR_A_CORE = 300  # about ten milliseconds
 _REMEMBERED = 2048  # kernels
-_idle_machines: list[Any] = []
+this_core: Any = ctypes.PyDLL(None).sched_getcpu if hasattr(os, "sched_setaffinity") else None
+_idle_machines: deque[Any] = deque(maxlen=1)  # each is large
 _LLVM = llvm.ffi.lib
 # What `emit_object` calls. llvmlite wraps it in one lock for all threads, but LLVM itself only
 # asks that no two of them share a context or a machine.
@@ -33,6 +34,13 @@ def cores() -> int:
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return min(available or 1, int(limit) or 1) if limit.isdigit() else available or 1
+
+
+def keep_off(core: int, threads: Iterable[threading.Thread]) -> None:
+    """Have some threads avoid a core. Linux may leave two on one for long, with another idle."""
+    allowed = os.sched_getaffinity(0)
+    for thread in threads:
+        os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
 
 
 class Kernel(Protocol):
@@ -80,16 +88,20 @@ def _object_codes(texts: Sequence[str]) -> list[bytes]:
     """Compile some modules, each in a thread of its own."""
     codes: dict[str, bytes] = {}
 
+    core = this_core and this_core()
+
     def work(text: str) -> None:
+        if this_core:
+            keep_off(core, [threading.current_thread()])
         codes[text] = _object_code(text)
 
     threads = [threading.Thread(target=work, args=(text,)) for text in texts[1:]]
     for thread in threads:
         thread.start()
-    work(texts[0])
+    codes[texts[0]] = _object_code(texts[0])
     for thread in threads:
         thread.join()
-    return [codes[text] for text in texts]
+    return [codes.get(text) or _object_code(text) for text in texts]  # which raises any error here
 
 
 class _Compiler:

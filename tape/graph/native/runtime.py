@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.graph.native.machine import compiler, cores
+from gradtape.graph.native.machine import compiler, cores, keep_off, this_core
 from gradtape.ops.buffers import aligned_bytes
 
 _HEADER = object.__basicsize__
@@ -233,7 +233,6 @@ bind_and_run = ctypes.CFUNCTYPE(ctypes.c_int64, *[_ADDRESS] * 3)(
 )
 run = ctypes.CFUNCTYPE(None, *[_ADDRESS] * 4)(_engine.get_function_address("run"))
 _help = ctypes.CFUNCTYPE(None, _ADDRESS)(_engine.get_function_address("help"))
-_this_core = ctypes.PyDLL(None).sched_getcpu if hasattr(os, "sched_setaffinity") else None
 
 
 class Workers:
@@ -269,11 +268,9 @@ class Workers:
                 )
                 thread.start()
                 self._threads.append(thread)
-        if _this_core and (core := _this_core()) != self._callers_core:
-            # Linux may leave two threads that yield on one core for seconds, with another idle.
-            self._callers_core, allowed = core, os.sched_getaffinity(0)
-            for thread in self._threads:
-                os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
+        if this_core and (core := this_core()) != self._callers_core:
+            self._callers_core = core
+            keep_off(core, self._threads)
         self._memory[4] = _IDLE_SPINS
         for bell in self._bells:
             if bell.locked():
