@@ -51,7 +51,10 @@ class LoopKernel(NamedTuple):
             [x.dtype.itemsize for x in self.operands]
             + [x.dtype.itemsize for x in self.body if x.name != "constant"]
         )
-        return min(VECTOR_BYTES // max(widest, 4), 1 << (self.shape[-1] - 1).bit_length())
+        # The steps of an exp wait for each other, so there is time for a second vector beside it.
+        has_time = len(self.body) < 40 and any(x.name in ("Exp", "Tanh") for x in self.body)
+        vectors = 2 if has_time and not any(write.reduces for write in self.writes) else 1
+        return min(vectors * VECTOR_BYTES // max(widest, 4), 1 << (self.shape[-1] - 1).bit_length())
 
     def write(self, code: Code) -> None:
         """Write the kernel's code."""
