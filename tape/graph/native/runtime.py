@@ -5,6 +5,7 @@ Threads take tasks from a counter, so the caller never waits for a worker that i
 
 import ctypes
 import os
+import platform
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,8 @@ from gradtape.graph.native.machine import compiler, cores, keep_off, this_core
 from gradtape.ops.buffers import aligned_bytes
 
 _HEADER = object.__basicsize__
-_IDLE_SPINS = 1500  # after which a worker goes back to sleep: some hundreds of microseconds
+_PAUSE = "call void @llvm.x86.sse2.pause()" if platform.machine() in ("x86_64", "AMD64") else ""
+_IDLE_SPINS = 20_000  # after which a worker goes back to sleep: some hundreds of microseconds
 
 # A row of the table of steps is (kernel, operands, tasks, grain). A job is (unclaimed range,
 # pieces done, row, slots, patience), with the range as two 32-bit halves. `bind` reads the fields
@@ -133,6 +135,21 @@ none:
   ret i1 false
 }}
 
+; Wait a moment, and count that. Giving up the core takes longer than a small step, so it is rare.
+define internal i64 @relax(i64 %spins) nounwind {{
+start:
+  {_PAUSE}
+  %spins1 = add i64 %spins, 1
+  %turn = and i64 %spins1, 127
+  %due = icmp eq i64 %turn, 0
+  br i1 %due, label %yield, label %done
+yield:
+  %ignored = call i32 @sched_yield()
+  br label %done
+done:
+  ret i64 %spins1
+}}
+
 define void @run(ptr %slots, ptr %table, ptr %table.end, ptr %job) nounwind {{
 start:
   %has_job = icmp ne ptr %job, null
@@ -171,11 +188,12 @@ work:
   %more = call i1 @take(ptr %job, i1 true)
   br i1 %more, label %work, label %wait
 wait:
+  %spins = phi i64 [0, %work], [%spins1, %pause]
   %count = load atomic i64, ptr %done.at acquire, align 8
   %complete = icmp eq i64 %count, %pieces
   br i1 %complete, label %next, label %pause
 pause:
-  %ignored = call i32 @sched_yield()
+  %spins1 = call i64 @relax(i64 %spins)
   br label %wait
 done:
   ret void
@@ -209,8 +227,7 @@ look:
   %worked = call i1 @take(ptr %job, i1 false)
   br i1 %worked, label %look, label %pause
 pause:
-  %ignored = call i32 @sched_yield()
-  %idle1 = add i64 %idle, 1
+  %idle1 = call i64 @relax(i64 %idle)
   %patience.at = getelementptr i64, ptr %job, i64 4
   %patience = load atomic i64, ptr %patience.at monotonic, align 8
   %patient = icmp ult i64 %idle1, %patience
@@ -220,6 +237,7 @@ done:
 }}
 
 declare i64 @llvm.smin.i64(i64, i64)
+declare void @llvm.x86.sse2.pause()
 declare i32 @sched_yield()
 """
 
