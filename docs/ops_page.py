@@ -157,6 +157,8 @@ def page():
     for package in (gt.ops, gt.gradients):  # some ops are defined only on first use
         for module in pkgutil.iter_modules(package.__path__):
             importlib.import_module(f"{package.__name__}.{module.name}")
+    for name in dir(gt):
+        getattr(gt, name)
     names = differentiable_names()
     special = [name for name in dir(gt.special) if not name.startswith("_")]
     ops = gt.list_ops()

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.products import LONG_VECTOR, arranged
 from gradtape.ops.values import cast, operand
 
-_LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's numbers
+_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"  # in NumPy's order
 Labels = tuple[int, ...]  # one for each axis; those that "..." stands for are negative
 
 

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from gradtape.devices.device import list_devices
-from gradtape.devices.placer import device
+from gradtape import devices as devices
 from gradtape.gradient_tape import GradientTape
 from gradtape.gradients.registry import GradientRegistry, list_ops, register_gradient, registry
 from gradtape.launcher import end_job_on_error
@@ -36,6 +35,8 @@ if TYPE_CHECKING:  # what `__getattr__` loads, spelled out for editors and type 
     from gradtape import special as special
     from gradtape.checkpoints import load as load
     from gradtape.checkpoints import save as save
+    from gradtape.devices.device import list_devices
+    from gradtape.devices.placer import device
     from gradtape.explain import profile as profile
     from gradtape.gradcheck import GradientCheckError as GradientCheckError
     from gradtape.gradcheck import check_gradient as check_gradient
@@ -94,6 +95,8 @@ __all__ = [
 _SUBMODULES = {"distribute", "fft", "gradcheck", "linalg", "nn", "optim", "random", "special"}
 _NAMES_IN = {
     "checkpoints": ["load", "save"],
+    "devices.device": ["list_devices"],
+    "devices.placer": ["device"],
     "explain": ["profile"],
     "gradcheck": ["GradientCheckError", "check_gradient"],
     "graph.function": ["function"],

@@ -8,10 +8,9 @@ from importlib import import_module
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from gradtape.devices.placer import placer
 from gradtape.graph.hot import hot_tapes, may_be_hot
 from gradtape.leaves import seed_leaves, tensor_leaves, trainable_leaves
-from gradtape.ops import nest
+from gradtape.ops import nest, placement
 from gradtape.ops.deferred import Deferred
 from gradtape.ops.interrupts import unwinding
 from gradtape.ops.listeners import OPEN, current, using
@@ -23,7 +22,7 @@ from gradtape.ops.variable import Variable
 from gradtape.plan import seeds_for
 from gradtape.settings import settings
 from gradtape.tape import Tape
-from gradtape.transforms import repeated, tape_jacobian
+from gradtape.transforms import repeated
 from gradtape.why_none import Wiring
 
 if TYPE_CHECKING:
@@ -155,7 +154,7 @@ class GradientTape:
             if gradient is None:
                 gradients[i] = self._unconnected(targets, leaves[i], (), unconnected_gradients)
         if LEASES:
-            gradients = list(map(placer.beside, gradients, leaves))
+            gradients = list(map(placement.placer.beside, gradients, leaves))
         return nest.pack(sources, gradients)
 
     def jacobian(
@@ -165,9 +164,11 @@ class GradientTape:
 
         For a nest of targets, the result is that nest of nests like `sources`.
         """
+        from gradtape.transforms.tape_jacobian import jacobians
+
         targets, leaves = self._checked("jacobian", target, sources, unconnected_gradients)
         self._check_finite(targets, leaves)
-        rows = self._spend(tape_jacobian.jacobians, targets, leaves)
+        rows = self._spend(jacobians, targets, leaves)
         for y, blocks in zip(targets, rows, strict=True):
             for i, block in enumerate(blocks):
                 if block is None:
@@ -181,6 +182,8 @@ class GradientTape:
 
         It raises if a row of the target depends on another row of the source.
         """
+        from gradtape.transforms.tape_jacobian import batch_jacobian
+
         self._checked("batch_jacobian", target, source, unconnected_gradients)
         shapes: list[Any] = [getattr(x, "shape", ()) for x in (target, source)]
         if not all(shapes) or shapes[0][0] != shapes[1][0]:
@@ -189,7 +192,7 @@ class GradientTape:
                 "and one source whose first axes are equally long; otherwise use jacobian."
             )
         self._check_finite([target], [source])
-        result = self._spend(tape_jacobian.batch_jacobian, target, source)
+        result = self._spend(batch_jacobian, target, source)
         if result is None:
             result = self._unconnected([target], source, target.shape[1:], unconnected_gradients)
         # So far the examples lie along the source's first axis.
@@ -317,7 +320,7 @@ class GradientTape:
     def _spend(self, backward: Callable[..., Any], *arguments: Any) -> Any:
         """Run a backward pass. A tape that is not persistent stops before it, and ends after."""
         if LEASES:  # the first two arguments are the targets and the sources
-            backward = partial(placer.sweep, backward, nest.flatten(arguments[:2]))
+            backward = partial(placement.placer.sweep, backward, nest.flatten(arguments[:2]))
         tape = self._recorder if backward is _gradients else self._tape
         if self.persistent:
             return backward(tape, *arguments)

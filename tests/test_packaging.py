@@ -40,6 +40,18 @@ def test_wheel_holds_every_source_file_and_nothing_else(tmp_path):
     assert held == installed_paths()
 
 
+def test_a_plain_tape_loads_none_of_what_can_wait(tmp_path):
+    code = (
+        "import sys, gradtape as gt; w = gt.Variable(1.0)\n"
+        "with gt.GradientTape() as tape: y = w * w\n"
+        "tape.gradient(y, w); print(*sys.modules); assert w.to('cpu:1').device == 'cpu:1'"
+    )
+    loaded = run_script("-c", code, folder=tmp_path).stdout.split()
+    later = ["devices.placer", "explain", "graph.function", "nn", "transforms.tangents"]
+    assert "gradtape.sweep" in loaded
+    assert [name for name in later if f"gradtape.{name}" in loaded] == []
+
+
 def test_import_loads_no_library_but_numpy(tmp_path):
     code = (
         "import sys, numpy; before = set(sys.modules); import gradtape\n"

@@ -226,13 +226,4 @@ def _across_devices(rule: Callable[..., Any], inputs: Sequence[Tensor], count: i
     return placed_rule
 
 
-def to(self: Tensor, device: str | Device) -> Array:
-    """This tensor on another device. Its gradient comes back to this one."""
-    return moved(self._read(), named(device, "Tensor.to"))
-
-
 placement.placer = placer = Placer()
-Tensor.to = to  # type: ignore[attr-defined]
-Tensor.device = property(  # type: ignore[attr-defined]
-    lambda self: device_of(self).name, doc="The name of the device on which the tensor lies."
-)

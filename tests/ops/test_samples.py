@@ -107,6 +107,7 @@ def test_every_op_has_a_sample(monkeypatch):
     for sample in SAMPLES.values():
         gradient, xs, _ = gradient_of(sample)
         weighted_gradient(gradient, xs)(*xs)  # some ops appear only in other ops' rules
+    gt.constant(1.0).to("cpu:1")  # the ops of devices are defined on first use
     rules = gt.registry.table()
     users = {name for name, op in OPS.items() if op.foreign}
     built_in = {name for name, op in OPS.items() if op.differentiable} - users
