@@ -95,8 +95,7 @@ def fine_tune(model, tokens, steps, batch, length, learning_rate):
 
     def step(stretches):
         loss, gradients = loss_and_gradients(model, stretches)
-        gradients, _ = gt.optim.clip_by_global_norm(gradients, 1.0)
-        optimizer.apply_gradients(zip(gradients, variables, strict=True))
+        optimizer.apply_gradients(zip(gradients, variables, strict=True), max_norm=1.0)
         return loss.item()
 
     for _ in (progress := trange(steps, desc="fine-tuning", unit="step")):

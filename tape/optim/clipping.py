@@ -23,15 +23,25 @@ def global_norm(gradients: Any) -> Array:
     return sqrt(np.stack(totals).sum() if totals else 0.0)
 
 
+def clipping_factor(gradients: Any, max_norm: Array, call: str) -> tuple[Array, Array]:
+    """What brings the norm of a nest down to `max_norm`, or else 1; and that norm."""
+    if isinstance(max_norm, int | float | np.number) and not max_norm > 0:
+        raise ValueError(f"{call} got max_norm={max_norm}. It must be positive.")
+    norm = global_norm(gradients)
+    return 1 / np.maximum(norm / max_norm, 1), norm
+
+
 def clip_by_global_norm(gradients: Any, max_norm: Array) -> tuple[Any, Array]:
     """Scale a nest of gradients together, so that their norm is at most `max_norm`.
 
     Returns the new nest, with each None in its place, and the norm before clipping.
     """
-    if isinstance(max_norm, int | float | np.number) and not max_norm > 0:
-        raise ValueError(f"clip_by_global_norm got max_norm={max_norm}. It must be positive.")
-    norm = global_norm(gradients)
-    factor = 1 / np.maximum(norm / max_norm, 1)
+    factor, norm = clipping_factor(gradients, max_norm, "clip_by_global_norm")
+    return scaled_by(factor, gradients), norm
+
+
+def scaled_by(factor: Array, gradients: Any) -> Any:
+    """A nest of gradients times one number, each in its own dtype."""
     factors: dict[Any, Array] = {}  # by the gradients' dtype; it may be too small for float16
 
     def scaled(leaf: Array) -> Array:
@@ -41,4 +51,4 @@ def clip_by_global_norm(gradients: Any, max_norm: Array) -> tuple[Any, Array]:
         product = multiply(x, factors[dtype])
         return cast(product, dtype) if dtype.char == "e" else product
 
-    return nest.map_leaves(lambda leaf: leaf if leaf is None else scaled(leaf), gradients), norm
+    return nest.map_leaves(lambda leaf: leaf if leaf is None else scaled(leaf), gradients)

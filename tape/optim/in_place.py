@@ -39,10 +39,13 @@ class InPlaceSteps:
         variables: list[Variable],
         slots: list[Collection[Variable]],
         gradients: list[Array],
-        rate: Array,
+        numbers: tuple[Array, Array],
         counter: Variable,
     ) -> None:
-        """Update each variable with its slots and add 1 to the counter, or do none of it."""
+        """Update each variable with its slots and add 1 to the counter, or do none of it.
+
+        `numbers` are the learning rate, and a factor for the gradients.
+        """
         may_compile = settings.hot_tapes and settings.native
         # Machine code knows a dtype by its address. A batch keeps alive all that has an id here.
         parts = chain((counter,), *slots, map(_dtype_of, gradients))
@@ -53,7 +56,7 @@ class InPlaceSteps:
             is_final = not may_compile or self._compile_recurring(updates)
             batch = _Batch(updates, counter, self._kernels if may_compile else {})
             _remember(self._batches, key, (signature if is_final else None, batch), _BATCHES)
-        prepare = functools.partial(batch.jobs, gradients, rate)
+        prepare = functools.partial(batch.jobs, gradients, numbers)
         holding(batch.locks, overwrite, batch.variables, prepare, len(batch.locks))
 
     def _compile_recurring(self, updates: list["_Update"]) -> bool:
@@ -104,7 +107,8 @@ class _Update(NamedTuple):
 class _Batch:
     """What stays the same from one step to the next.
 
-    A step's operands lie in one list: the arrays of `variables`, the gradients, and the rates.
+    A step's operands lie in one list: the arrays of `variables`, the gradients, and the two
+    numbers in each working dtype.
     """
 
     def __init__(self, updates: list[_Update], counter: Variable, kernels: dict[Any, Any]) -> None:
@@ -118,18 +122,18 @@ class _Batch:
         position = {variable: i for i, variable in enumerate(self.variables)}
         for i, update in enumerate(updates, len(position)):
             dtype, kernel = working_dtype(update.variable), kernels.get(update.form)
-            rate = len(position) + len(updates) + self._dtypes.index(dtype)
+            rate = len(position) + len(updates) + 2 * self._dtypes.index(dtype)
             slots = [position[slot] for slot in update.slots]
-            pick = operator.itemgetter(position[update.variable], i, rate, *slots)
+            pick = operator.itemgetter(position[update.variable], i, rate, rate + 1, *slots)
             if kernel and update.grad.dtype is dtype:
                 self._kernels.append(kernel)
                 self._picks.append(pick)
             else:
                 self._plain.append((update.formula, pick))
 
-    def jobs(self, gradients: list[Array], rate: Array, arrays: list[Array]) -> list[Job]:
+    def jobs(self, gradients: list[Array], numbers: Any, arrays: list[Array]) -> list[Job]:
         """The jobs of one step."""
-        operands = [*arrays, *gradients, *map(rate.astype, self._dtypes)]
+        operands = [*arrays, *gradients, *[each.type(x) for each in self._dtypes for x in numbers]]
         jobs: list[Job] = [functools.partial(arrays[0].fill, arrays[0].item() + 1)]
         if self._plain:
             pieces = [_pieces(formula, *pick(operands)) for formula, pick in self._plain]
@@ -146,17 +150,17 @@ _Piece = tuple[Any, Sequence[Array], Iterator[Array]]
 
 
 def _pieces(
-    formula: Formula, value: Array, grad: Array, rate: Array, *slots: Array
+    formula: Formula, value: Array, grad: Array, rate: Array, factor: Array, *slots: Array
 ) -> list[_Piece]:
-    is_mixed = not value.dtype == grad.dtype == rate.dtype
-    compute = functools.partial(_converting, formula) if is_mixed else formula.compute
+    is_ready = value.dtype == grad.dtype == rate.dtype and factor == 1
+    compute = formula.compute if is_ready else functools.partial(_converting, formula, factor)
     parts = blocks([value, grad, rate, *slots], [value, *slots])
     return [(compute, inputs, iter(outputs)) for inputs, outputs in parts]
 
 
-def _converting(formula: Formula, value: Array, grad: Array, rate: Array, *slots: Array) -> Any:
-    wide = [x.astype(rate.dtype, copy=False) for x in (value, grad)]
-    new, *states = formula.compute(*wide, rate, *slots)
+def _converting(formula: Formula, factor: Array, value: Array, grad: Array, *others: Array) -> Any:
+    wide, grad = [x.astype(factor.dtype, copy=False) for x in (value, grad)]
+    new, *states = formula.compute(wide, grad if factor == 1 else grad * factor, *others)
     return np.asarray(new, value.dtype), *states
 
 

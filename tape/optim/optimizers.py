@@ -15,6 +15,7 @@ from gradtape.ops.tensor import Tensor, is_trainable, unwrap
 from gradtape.ops.updates import ADAM, DESCENT, MOMENTUM, RMSPROP, Formula, formula
 from gradtape.ops.values import as_tensor, cast, operand, zeros
 from gradtape.ops.variable import Variable, assign_together
+from gradtape.optim.clipping import clipping_factor, scaled_by
 from gradtape.optim.in_place import InPlaceSteps, working_dtype
 from gradtape.optim.schedules import LearningRate, rate_at
 
@@ -74,12 +75,25 @@ class Optimizer:
             slots = self.slots.setdefault(variable, made)  # another thread may have been quicker
         return slots or {}
 
-    def apply_gradients(self, grads_and_variables: Iterable[tuple[Array, Variable]]) -> None:
-        """Take one step, given `zip(gradients, variables)`. A gradient of None is skipped."""
-        self._step(_checked(grads_and_variables), self.current_learning_rate())
+    def apply_gradients(
+        self, grads_and_variables: Iterable[tuple[Array, Variable]], *, max_norm: Array = None
+    ) -> None:
+        """Take one step, given `zip(gradients, variables)`. A gradient of None is skipped.
 
-    def _step(self, gradients: dict[Variable, Array], rate: Array) -> None:
-        self._updater(tuple(gradients))(rate, *gradients.values())
+        `max_norm` clips the gradients as `clip_by_global_norm` does, with no copy of them.
+        """
+        gradients, factor = _checked(grads_and_variables), None
+        if max_norm is not None:
+            if np.ndim(max_norm):
+                raise ValueError("apply_gradients got several numbers as max_norm. Give one.")
+            factor, _ = clipping_factor(list(gradients.values()), max_norm, "apply_gradients")
+        self._step(gradients, self.current_learning_rate(), factor)
+
+    def _step(self, gradients: dict[Variable, Array], rate: Array, factor: Array) -> None:
+        given = list(gradients.values())
+        self._updater(tuple(gradients))(
+            rate, *given if factor is None else scaled_by(factor, given)
+        )
 
     def _updater(self, variables: tuple[Variable, ...]) -> Callable[..., None]:
         """`_apply` for these variables. In a hot loop it is compiled, if they are small.
@@ -144,9 +158,9 @@ class _BuiltIn(Optimizer):
             return chosen.compute(value, grad, rate)  # type: ignore[no-any-return]
         return apply(chosen.op, (value, grad, rate, *slots), chosen.settings)  # type: ignore[no-any-return]
 
-    def _step(self, gradients: dict[Variable, Array], rate: Array) -> None:
+    def _step(self, gradients: dict[Variable, Array], rate: Array, factor: Array) -> None:
         if type(self).update is not _BuiltIn.update or not may_overwrite():
-            return super()._step(gradients, rate)
+            return super()._step(gradients, rate, factor)
         variables = list(gradients)
         formulas = self._formulas(variables)
         slots: list[Collection[Variable]] = [
@@ -154,7 +168,8 @@ class _BuiltIn(Optimizer):
             for each, chosen in zip(variables, formulas, strict=True)
         ]
         arrays = [np.asarray(x._value) if isinstance(x, Tensor) else x for x in gradients.values()]
-        return self._in_place.take(formulas, variables, slots, arrays, rate._value, self.step)
+        numbers = rate._value, 1.0 if factor is None else unwrap(factor)
+        return self._in_place.take(formulas, variables, slots, arrays, numbers, self.step)
 
 
 def _as_dtype(x: Array, dtype: np.dtype[Any]) -> Array:

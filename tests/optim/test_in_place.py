@@ -162,3 +162,20 @@ def test_slots_that_are_read_replaced_or_cleared_between_steps(is_native):
     optimizer.slots.clear()
     assert set(velocity_after_a_step().tolist()) == {1}
     assert set(v.tolist()) == {-8.25}
+
+
+@pytest.mark.parametrize("compile_step", [gt.function, lambda step: step])
+def test_max_norm_scales_all_gradients_together(is_native, compile_step):
+    a, b, optimizer = gt.Variable(np.zeros(25)), gt.Variable(np.float32(0)), gt.optim.SGD(1.0)
+    gradients = [gt.constant(np.full(25, 0.6)), gt.constant(4, np.float32)]  # of norm 5
+
+    @compile_step
+    def step(limit):
+        optimizer.apply_gradients(zip(gradients, [a, b], strict=True), max_norm=limit)
+
+    for limit in (2.5, 2.5, 10.0):
+        step(limit)
+    for bad in (0, np.ones(2)):
+        with pytest.raises(ValueError, match="max_norm"):
+            step(bad)
+    assert_close([a, b], [np.full(25, -1.2), np.float32(-8)])

@@ -13,13 +13,14 @@ from gradtape.graph.native import runtime
 from gradtape.graph.native.instructions import is_native
 from gradtape.graph.native.layout import View
 from gradtape.graph.native.runner import Runner
+from gradtape.ops.op import OPS
 from gradtape.ops.updates import Formula
 
 _plan_of, _is_parallel = attrgetter("_space.plan"), attrgetter("_parallel")
 
 
 class UpdateKernel(Runner):
-    """Runs on (value, gradient, rate, *slots). Only one thread at a time may use it."""
+    """Runs on (value, gradient, rate, factor for the gradient, *slots), in one thread at a time."""
 
     def __init__(self, graph: Graph, examples: Sequence[Any]) -> None:
         super().__init__(graph, examples)
@@ -28,7 +29,7 @@ class UpdateKernel(Runner):
         self._space = self._workspace(private=True)
 
     def _lay_out_results(self, results: list[View]) -> None:
-        value, _, _, *slots = self._bound[: len(results) + 2]
+        value, _, _, _, *slots = self._bound[: len(results) + 3]
         self._replaced = [
             (x.buffer, y.buffer) for x, y in zip([value, *slots], results, strict=True)
         ]
@@ -63,10 +64,14 @@ class UpdateKernel(Runner):
 def compile_update(formula: Formula, grad: Any, variables: Sequence[Any]) -> UpdateKernel | None:
     """Code for a variable's value and slots in C order, and a gradient laid out as this one is."""
     value, *slots = [np.empty(x.shape, x.dtype) for x in variables]
-    examples = [value, grad, np.empty((), value.dtype), *slots]
+    number = np.empty((), value.dtype)
+    examples = [value, grad, number, number, *slots]
     inputs, outputs = list(map(Value.like, examples)), list(map(Value.like, [value, *slots]))
-    node = Node(formula.op, inputs, formula.settings, outputs)
+    old, given, rate, factor, *states = inputs
+    scaling = Node(OPS["Multiply"], [given, factor], {}, [Value.like(grad)])
+    update = Node(formula.op, [old, *scaling.outputs, rate, *states], formula.settings, outputs)
+    graph = Graph(inputs, [scaling, update], outputs)
     try:
-        return UpdateKernel(Graph(inputs, [node], outputs), examples) if is_native(node) else None
+        return UpdateKernel(graph, examples) if is_native(update) else None
     except Mismatch:
         return None
