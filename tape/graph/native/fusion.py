@@ -13,7 +13,7 @@ from gradtape.ops.op import Shape
 from gradtape.ops.reductions import reduced_shape
 
 _TASK_WORK = 300_000  # simple operations in one task, which takes some microseconds
-_SHARED_WORK = 100_000  # below which one thread does better alone
+_SHARED_WORK = 20_000  # below which one thread does better alone
 _MOST_TASKS = 64
 _APART = 256  # bytes between the totals of two tasks, so that their threads share no cache line
 _LARGE = 40_000  # elements
@@ -94,7 +94,7 @@ class Loop:
             return []
         views = list(self._views)
         shape, operands = self._levels(views)
-        span = self._span(shape) if divisible else shape[0]
+        span = self._span(shape, operands) if divisible else shape[0]
         tasks, finishing = ceil_div(shape[0], span), []
         for write in self._writes:
             if not write.reduces:
@@ -127,13 +127,14 @@ class Loop:
             operands.append(Operand(x.dtype, strides, window or None))
         return tuple([length for length, _ in levels]) or (1,), operands
 
-    def _span(self, shape: Shape) -> int:
+    def _span(self, shape: Shape, operands: list[Operand]) -> int:
         """How many turns of the outermost level make one task. It is the same on any machine."""
         cost = len(self._writes) + sum(
             [8 if name in COSTLY else 1 for name, _, _ in self._body if name != "constant"]
         )
         work = math.prod(shape[:-1]) * max(shape[-1], 8) * cost
-        if work < _SHARED_WORK:
+        splits_total = any(not operands[x.operand].strides[0] for x in self._writes)
+        if work < _SHARED_WORK * (5 if splits_total else 1):
             return shape[0]
         tasks = min(_MOST_TASKS, 2 * ceil_div(work, 2 * _TASK_WORK))
         unit = 64 if len(shape) == 1 else 1  # whole vectors

@@ -18,13 +18,14 @@ from gradtape.graph.native.lowering import lower
 from gradtape.graph.native.machine import compile_kernels
 from gradtape.graph.native.memory import plan_arena
 from gradtape.graph.native.schedule import Outside, Schedule
+from gradtape.graph.native.sharing import Sharing
 from gradtape.graph.native.workspace import Workspace, array_like, forms_table, shared_arena
 from gradtape.graph.picking import picker
 from gradtape.ops import buffers
 from gradtape.ops.dispatch import run_kernel
 from gradtape.ops.matmul import matmul_into
 
-_WORTH_WAKING = 16  # pieces of work that other threads could take
+_WORTH_WAKING = 8  # pieces of work that other threads could take
 _CALL = 5000  # bytes that can be copied in the time of one small NumPy call
 _COPIED = 4096  # bytes; a smaller result that is not in C order is copied out of the arena
 _PLACE_BYTES = 16  # an operand's slot and offset
@@ -74,6 +75,7 @@ class Runner:
         self._plan = self._link(schedule.steps)
         pieces = [step.tasks // step.grain for step in schedule.steps if type(step) is Launch]
         self._parallel = sum(pieces) - len(pieces) >= _WORTH_WAKING
+        self._sharing = Sharing(sum(pieces) - len(pieces))
         self.calls_numpy = any(type(step) is Outside for step in self._plan)
         self._idle = _PerThread()
         self.pays = _pays(graph, schedule.steps)
@@ -153,7 +155,7 @@ class Runner:
             or runtime.bind_and_run(id(arrays), space.plan, None) >= 0
         ):
             run = functools.partial(self._run_with_care, space, arrays)
-            arrays = runtime.workers.lend(run) if self._parallel else run(None)
+            arrays = self._sharing.run(run) if self._parallel else run(None)
         results = list(self._pick(arrays or (None,)))
         for i, take in space.takers:
             results[i] = take(arrays)

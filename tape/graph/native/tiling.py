@@ -17,7 +17,7 @@ _CACHE_BYTES = 32 * 1024
 _BLOCK_ROWS = 400  # which share the cost of packing a panel
 _TASKS = 24  # enough for the threads to finish at about the same time
 _TASK_WORK = 400_000  # multiplications that a thread takes at a time
-_SHARED_WORK = 200_000  # multiplications, below which one thread does better alone
+_SHARED_WORK = 50_000  # multiplications, below which one thread does better alone
 
 # Runs a kernel on a view, unless it has run before, and gives the result.
 Pack = Callable[[PackKernel, View], View]
@@ -58,7 +58,7 @@ def contraction(
     pieces, within, last_piece = _pieces(inner, longest)
     part = min(ceil_div(turns(pieces), parts), _MOST_PIECES)
     parts = ceil_div(turns(pieces), part)
-    while turns(outer) * parts * blocks * panels < wanted and tiles * height >= 96 * blocks:
+    while turns(outer) * parts * blocks * panels < wanted and tiles * height >= 24 * blocks:
         blocks *= 2
     if wanted > 1 and not batch and parts == 1 and (panel.is_packed or tiles * height >= 192):
         blocks += blocks % 2  # as in loops, each thread then keeps to its own rows

@@ -1,0 +1,36 @@
+"""Whether a short program is better off with the workers or alone.
+
+That depends on how far apart the cores are and on what else runs, and both change. So it is tried
+now and then. The tasks are the same either way, and so are the results.
+"""
+
+import math
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from gradtape.graph.native import runtime
+
+_CERTAIN = 200  # pieces of work, about a millisecond, from which workers always help
+_TRIAL = 4  # runs of each kind
+_PERIOD = 200  # runs
+
+
+class Sharing:
+    """Runs one program in the way that was faster at the last trial."""
+
+    def __init__(self, pieces: int) -> None:
+        self._is_certain, self._runs = pieces >= _CERTAIN, -1
+        self._fastest = {True: math.inf, False: math.inf}  # by whether the work was shared
+
+    def run(self, work: Callable[[int | None], Any]) -> Any:
+        """Call `work` with the workers' job, or with None."""
+        self._runs = runs = (self._runs + 1) % _PERIOD
+        fastest = self._fastest
+        if self._is_certain or runs >= 2 * _TRIAL:
+            return runtime.workers.lend(work) if fastest[True] <= fastest[False] else work(None)
+        shares, start = runs >= _TRIAL, perf_counter()
+        result = runtime.workers.lend(work) if shares else work(None)
+        seconds = perf_counter() - start
+        fastest[shares] = min(fastest[shares], seconds) if runs % _TRIAL else seconds
+        return result
