@@ -59,7 +59,7 @@ sample("matmul-complex", by_name("matmul"), complex_normal(2, 3), complex_normal
 sample("reshape", lambda np, x: x.reshape(3, -1), normal(2, 3, 2))
 sample("reshape-fortran", lambda np, x: x.reshape(3, 2, order="F"), normal(2, 3))
 sample("transpose", lambda np, x: np.transpose(x, (-1, 0, 1)), normal(2, 3, 4))
-sample("moveaxis", lambda np, x: np.moveaxis(x, 0, -1).swapaxes(0, 1), normal(2, 3, 4))
+sample("moveaxis", lambda np, x: np.swapaxes(np.moveaxis(x, 0, -1), 0, 1), normal(2, 3, 4))
 sample("squeeze", lambda np, x: np.expand_dims(np.squeeze(x, 1), (0, -1)), normal(2, 1, 3))
 sample("broadcast_to", lambda np, x: np.broadcast_to(x, (2, 3, 4)), normal(3, 1))
 sample("concatenate", lambda np, x, y: np.concatenate([x, y, x], -1), normal(2, 3), normal(2, 1))
