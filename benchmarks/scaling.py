@@ -1,7 +1,7 @@
 """How gradtape's costs grow: `python -m benchmarks.scaling`.
 
 Time per op should not rise with the length of a tape, nor time per read with the size of an array,
-nor memory with the number of steps.
+nor memory with the number of steps. Looking for hot tapes should cost little where none repeat.
 """
 
 import argparse
@@ -72,6 +72,32 @@ def memory_over_steps(checkpoints: list[int]) -> list[int | None]:
     return sizes
 
 
+# For a step's number and a random generator: the rows of its batch, and each layer's activation.
+CHANGING_LOOPS = {
+    "new ops in each step": lambda step, rng: (8, rng.integers(2, size=24)),
+    "new shapes in each step": lambda step, rng: (1 + step, [0] * 24),
+    "100 shapes, at random": lambda step, rng: (rng.integers(1, 101), [0] * 24),
+    "8 shapes, at random": lambda step, rng: (rng.integers(1, 9), [0] * 24),
+}
+
+
+def changing_loop(name: str, steps: int) -> list[float]:
+    """Return the seconds for a loop whose tapes keep changing: with hot tapes, and without."""
+    rng, totals = np.random.default_rng(0), {True: 0.0, False: 0.0}
+    weights = gt.Variable(rng.normal(0, 0.5, (4, 4)))
+    for step in range(steps):
+        rows, layers = CHANGING_LOOPS[name](step, rng)
+        for is_on in (step % 2 == 0, step % 2 == 1):  # in turns, so that both meet the same noise
+            gt.config.hot_tapes, start = is_on, perf_counter()
+            with gt.GradientTape() as tape:
+                x = np.ones((rows, 4))
+                for layer in layers:
+                    x = (np.tanh, np.sin)[layer](x @ weights)
+            tape.gradient(x, weights)
+            totals[is_on] += perf_counter() - start
+    return list(totals.values())
+
+
 def import_times() -> list[float]:
     """Return the median seconds to import NumPy in a new interpreter, and then gradtape."""
     code = (
@@ -87,7 +113,7 @@ def import_times() -> list[float]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Print the four tables."""
+    """Print the tables."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument(
         "--power", type=int, choices=range(4, 8), default=6, help="tapes reach 10**POWER ops"
@@ -110,6 +136,13 @@ def main(argv: list[str] | None = None) -> None:
         sizes = host.run(memory_over_steps, checkpoints, limit=600)
         rows = [[f"{n:,}", format_memory(size)] for n, size in zip(checkpoints, sizes, strict=True)]
         _section("Memory while training with the cycle collector off", ["steps", "heap"], rows)
+
+        rows, steps = [], min(2000, 10 ** (power - 2))
+        for name in CHANGING_LOOPS:
+            hot, cold = host.run(changing_loop, name, steps, limit=600)
+            rows.append([name, format_time(hot), format_time(cold), f"{hot / cold - 1:+.1%}"])
+        header = ["loop", "hot tapes", "without", "change"]
+        _section(f"{steps:,} steps whose tapes keep changing", header, rows)
 
     numpy, added = map(format_time, import_times())
     _section("Import time", ["module", "time"], [["numpy", numpy], ["gradtape, after it", added]])

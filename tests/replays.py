@@ -50,11 +50,15 @@ def assert_replays(f, *args, traced_on=None, ulps=0):
     assert_matches(replayed(f, *args, traced_on=traced_on), eagerly(f, *args), ulps)
 
 
+# The tapes before the first compiled run. To defer, two show the loop, and one teaches its script.
+WARM = {False: 2, True: 4}
+
+
 @contextlib.contextmanager
-def hot_runs(repeats=2, deferring=False):
+def hot_runs(repeats=None, deferring=False):
     """Tapes get hot sooner. Gives a list, which says of each compiled run whether it held.
 
-    Either the backward pass alone is compiled, or the forward ops are deferred from the third tape.
+    Either the backward pass alone is compiled, or the forward ops are deferred as well.
     """
     runs, run = [], Program.run
 
@@ -64,7 +68,10 @@ def hot_runs(repeats=2, deferring=False):
         return results
 
     hot.hot_tapes.clear()
-    counts = {"REPEATS": repeats, "SIGHTINGS_TO_DEFER": 1 if deferring else math.inf}
+    counts = {
+        "REPEATS": repeats or WARM[deferring],
+        "SIGHTINGS_TO_DEFER": 2 if deferring else math.inf,
+    }
     with mock.patch.object(Program, "run", noted), mock.patch.multiple(hot, **counts):
         yield runs
     hot.hot_tapes.clear()

@@ -281,14 +281,12 @@ class Deferral:
         backlog, self._step = self._backlog, None
         waiting = backlog.waiting()
         call = [END, None, None, *[x._place for x in waiting]]
-        ending = before.followed_by(call)
-        if ending is None:
-            ending = self._site.add(Ending(call), before)
-        elif ending.structure.countdown >= 0:  # or else it could not be compiled
-            self._site.note_hit()
-        if ending and (replayed := ending.replay(backlog, waiting)):
-            self._replayed = replayed
-        elif ending and ending.structure.is_due():
+        ending = before.followed_by(call) or self._site.add(Ending(call), before)
+        self._replayed = ending and ending.replay(backlog, waiting)
+        self._site.note_arrival(was_served=bool(self._replayed))
+        if self._replayed:
+            return
+        if ending and ending.structure.is_due():
             ending.compile(backlog, waiting, self._perform)
         else:
             self._perform()

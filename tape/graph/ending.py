@@ -25,7 +25,7 @@ class Ending(Step):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         # Some sightings went into noticing the loop, and one into learning its script.
-        self.structure = Structure(None, max(1, hot.REPEATS - hot.SIGHTINGS_TO_DEFER - 1))
+        self.structure = Structure(None, hot.REPEATS, hot.SIGHTINGS_TO_DEFER + 1)
 
     def replay(self, backlog: Backlog, waiting: list[Deferred]) -> Callable[..., Wiring] | None:
         """Give the results their values, if there is a program and it holds for these inputs.

@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import chain, count
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 from gradtape.discarded import OBSERVERS
@@ -31,12 +31,17 @@ REPEATS = 8  # sightings of a structure before it is compiled
 SIGHTINGS_TO_DEFER = 2  # and before its `with` statement starts to learn its forward pass
 HEAVIEST = 2**28  # bytes; beyond these BLAS has the work, and a program would only add memory
 _LONGEST = 100_000  # records
-_OUTLINES, _FORMS, _PROGRAMS, _SITES = 64, 16, 12, 16  # how many of each are remembered
-_PATIENCE = 32  # new structures in a row, after which only one tape in _GLANCE is examined
-_GLANCE = 7
+_DIGESTS, _OUTLINES, _FORMS, _PROGRAMS, _SITES = (
+    32,
+    64,
+    16,
+    12,
+    16,
+)  # how many of each are remembered
 
 Gradients = list[Tensor | None]
-_COLUMNS = list(map(itemgetter, range(5)))
+_NAME, _OUTPUTS, *_COLUMNS = map(itemgetter, (0, 2, 1, 3, 4))  # fields of a record
+_SHAPE = attrgetter("shape")
 
 
 class HotTapes:
@@ -50,9 +55,9 @@ class HotTapes:
     def clear(self) -> None:
         """Forget them all."""
         self._outlines: OrderedDict[Any, Outline] = OrderedDict()
+        self._digests: OrderedDict[int, bool] = OrderedDict()  # of ops and their shapes
         self._compiled: list[Structure] = []
         self.sites: OrderedDict[Any, Site] = OrderedDict()  # by where the `with` statement is
-        self._novelties = 0
         if self._ops:
             self._ops.clear()
 
@@ -150,20 +155,22 @@ class HotTapes:
         task: Any,
     ) -> tuple[Structure | None, Outline | None, list[Any]]:
         """The tape's structure, its outline and its values; None for a tape not worth a look."""
-        self._novelties += 1
-        if self._novelties > _PATIENCE and self._novelties % _GLANCE:
-            return None, None, []
         # Whole columns at a time: a loop in Python would cost as much as the compiled pass saves.
-        names, inputs, outputs, attrs, input_ids = [
-            tuple(map(column, producers.values())) for column in _COLUMNS
-        ]
+        names, outputs = tuple(map(_NAME, producers.values())), map(_OUTPUTS, producers.values())
+        results = list(chain.from_iterable(outputs))
+        digest = hash((names, *map(_SHAPE, results)))
+        if digest not in self._digests:  # tapes that never repeat get no further
+            with self._lock:
+                _recall(self._digests, digest, _DIGESTS, lambda: True)
+            return None, None, []
+        inputs, attrs, input_ids = [tuple(map(column, producers.values())) for column in _COLUMNS]
         position = dict(zip(producers, count())).get
         wiring = tuple(map(position, chain.from_iterable(input_ids)))
         ends = (
             tuple([position(target.id) for target in targets]),
             tuple([tuple(map(position, tape.ids_of(x))) for x in sources]),
         )
-        values = [*chain.from_iterable(inputs), *chain.from_iterable(outputs)]
+        values = [*chain.from_iterable(inputs), *results]
         key = names, wiring, tuple(map(len, inputs)), len(values), ends, task
         values += [seed._value for seed in seeds]
         if "Recompute" in names or None in ends[0]:
@@ -181,12 +188,10 @@ class HotTapes:
                 return None, None, []
             forms = forms, tuple(map(form_of, targets))
             structure = _recall(
-                outline.structures, forms, _FORMS, lambda: Structure(attrs, REPEATS)
+                outline.structures, forms, _FORMS, lambda: Structure(attrs, REPEATS, sightings=1)
             )
             if not _same(structure.attrs, attrs):
                 structure = outline.structures[forms] = Structure(attrs, REPEATS)
-        if structure.countdown != REPEATS:
-            self._novelties = 0
         return structure, outline, values
 
     def _compile(self, job: BackwardPass, structure: Structure, outline: Outline) -> Gradients:

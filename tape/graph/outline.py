@@ -36,10 +36,10 @@ class BackwardPass(NamedTuple):
 class Structure:
     """One kind of tape: its ops, wiring, shapes, dtypes and attrs."""
 
-    def __init__(self, attrs: Any, wait: int) -> None:
+    def __init__(self, attrs: Any, wait: int, sightings: int = 0) -> None:
         self.attrs = attrs
-        self.countdown = self.wait = wait  # sightings until it is compiled
-        self.sightings = self.failures = 0
+        self.sightings, self.wait, self.failures = sightings, wait, 0
+        self.countdown = wait - sightings  # sightings until it is compiled
         self.connected: list[bool] = []  # which sources get a gradient from the compiled pass
         self.compiled: tuple[Program, Callable[[Any], Any]] | None = None
 

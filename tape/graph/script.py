@@ -26,7 +26,7 @@ GRADIENT = "gradient"
 END = "end"
 
 _BRANCHES, _STEPS = 32, 100_000  # how many are remembered: after one step, and in one tree
-_PATIENCE = 12  # misses, before a site rests
+_PATIENCE = 24  # tapes that were followed in vain, before a site rests
 _FIRST_REST = 50  # tapes
 
 
@@ -62,7 +62,8 @@ class Site:
 
     def __init__(self) -> None:
         self.start = Step([])
-        self._steps = self._misses = self._resting = 0
+        self._steps = self._resting = 0
+        self._debt = 0.0  # the time that following has lost, in tapes that were followed in vain
         self._next_rest = _FIRST_REST
 
     def add(self, step: Step, before: Step) -> Any:
@@ -74,25 +75,27 @@ class Site:
         return step
 
     def is_worth_a_try(self) -> bool:
-        """Whether to follow the tape that begins now. It counts as a miss until `note_hit`."""
-        if self._misses >= _PATIENCE:
-            self._misses, self._resting = _PATIENCE - 3, self._next_rest
+        """Whether to follow the tape that begins now. That counts as in vain until it arrives."""
+        if self._debt >= _PATIENCE:
+            self._debt, self._resting = 0.75 * _PATIENCE, self._next_rest
             self._next_rest *= 4
             if self._steps >= _STEPS:
                 self.start, self._steps = Step([]), 0
         if self._resting:
             self._resting -= 1
             return False
-        self._misses += 1
+        self._debt += 1
         return True
 
     def note_waste(self) -> None:
-        """Ops were put off, and then had to run one by one after all."""
-        self._misses += 2
+        """Ops were put off, and then had to run one by one after all. That is likely to recur."""
+        self._debt += 5
 
-    def note_hit(self) -> None:
-        """A tape followed a script to its end."""
-        self._misses, self._next_rest = 0, _FIRST_REST
+    def note_arrival(self, was_served: bool) -> None:
+        """A tape came to the end of a script. If no program served it, one may before long."""
+        self._debt -= 4 if was_served else 0.75
+        if self._debt <= 0:
+            self._debt, self._next_rest = 0, _FIRST_REST
 
 
 def may_wait(op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> bool:

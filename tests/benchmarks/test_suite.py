@@ -60,6 +60,6 @@ def test_figures_for_other_dimensions_are_not_compared(saved, tmp_path, capsys):
     assert "gradtape is unchecked" in output
 
 
-def test_scaling_prints_its_four_tables(capsys):
+def test_scaling_prints_its_five_tables(capsys):
     scaling.main(["--power", "4"])
-    assert capsys.readouterr().out.count("###") == 4
+    assert capsys.readouterr().out.count("###") == 5

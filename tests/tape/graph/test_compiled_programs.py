@@ -5,7 +5,7 @@ import pytest
 from hard_cases import HARD_CASES
 from hypothesis import given
 from programs import programs, quick
-from replays import assert_matches, eagerly, hot_runs, replayed, with_gradients
+from replays import WARM, assert_matches, eagerly, hot_runs, replayed, with_gradients
 from rough_programs import LARGE, SMALL, RoughProgram
 from support import assert_close
 
@@ -16,14 +16,11 @@ import gradtape as gt
 def test_hard_case(case, back_end):
     case.gradient(case.point)  # which may import SciPy, and no graph can repeat that
     case.check(replayed(case.gradient, case.point))
-    with hot_runs() as runs:
-        for _ in range(3):
-            case.check(case.gradient(case.point))
-    assert runs == [True]
-    with hot_runs(3, deferring=True) as runs:
-        for _ in range(4):
-            case.check(case.gradient(case.point))
-    assert runs == [True]
+    for deferring in (False, True):
+        with hot_runs(deferring=deferring) as runs:
+            for _ in range(WARM[deferring] + 1):
+                case.check(case.gradient(case.point))
+        assert runs == [True]
 
 
 @quick(25)
@@ -34,8 +31,8 @@ def test_program_replays_on_other_values(program, back_end):
     want = eagerly(f, list(map(gt.constant, program.args)))
     assert_close(replayed(f, list(program.args), traced_on=[nearby]), want)
     for deferring in (False, True):
-        with hot_runs(2 + deferring, deferring) as runs:
-            for _ in range(2 + deferring):
+        with hot_runs(deferring=deferring) as runs:
+            for _ in range(WARM[deferring]):
                 f(nearby)
             assert_close(f(list(program.args)), want)
         assert runs == [True]
@@ -57,8 +54,8 @@ def check_rough_program(program):
             assert_matches(got, eagerly(step, *arrays, number), ulps=256, floor=1)
     assert runs[:1] == [True] or all(gradient is None for gradient in got[1])
 
-    with hot_runs(3, deferring=True), np.errstate(all="ignore"):
-        for *arrays, number in [calls[0], calls[0], calls[1], calls[1], calls[2]]:
+    with hot_runs(deferring=True), np.errstate(all="ignore"):
+        for *arrays, number in [calls[0]] * 3 + [calls[1], calls[1], calls[2]]:
             got = step(*map(gt.constant, arrays), number)
             assert_matches(got, eagerly(step, *arrays, number), ulps=256, floor=1)
 

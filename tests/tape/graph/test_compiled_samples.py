@@ -1,7 +1,7 @@
 """Every op sample, through both back ends and through a hot tape."""
 
 import pytest
-from replays import hot_runs
+from replays import WARM, hot_runs
 from samples import SAMPLES
 from support import assert_close, of_floats, random_like
 
@@ -47,9 +47,9 @@ def test_compiled_step_equals_eager(sample, back_end):
 @pytest.mark.parametrize("deferring", [False, True], ids=["backward", "deferring"])
 def test_hot_tape_equals_cold(sample, back_end, deferring):
     step, inputs = step_of(sample)
-    with hot_runs(2 + deferring, deferring) as runs:
+    with hot_runs(deferring=deferring) as runs:
         want = step(*inputs(2))
-        for _ in range(1 + deferring):
+        for _ in range(WARM[deferring] - 1):
             step(*inputs(1))
         assert_same(step(*inputs(2)), want)
     assert runs == [True]

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import replays
 from replays import assert_matches, eagerly, hot_runs
 from support import new_op
 
@@ -17,12 +18,12 @@ from gradtape.graph import hot, script
 from gradtape.ops.deferred import Deferred
 
 pytestmark = pytest.mark.usefixtures("back_end")
-WARM = 3  # tapes: one shows the loop, one teaches the script, and one is compiled
+WARM = replays.WARM[True]
 
 
 @pytest.fixture
 def runs():
-    with hot_runs(3, deferring=True) as runs:
+    with hot_runs(deferring=True) as runs:
         yield runs
 
 
@@ -41,7 +42,7 @@ def check(step, *args):
 
 
 def test_both_passes_run_as_one_program(runs):
-    for n in range(1, 8):
+    for n in range(1, WARM + 5):
         data = np.arange(3.0) + n
         y, (slope,), was_deferred = taped(lambda x, d=data, n=n: (x * d * (n / 2) + n) ** 2, data)
         assert was_deferred == (n >= WARM) and type(y) is gt.Tensor
