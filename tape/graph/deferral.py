@@ -15,7 +15,7 @@ import numpy as np
 from gradtape.graph.backlog import Backlog
 from gradtape.graph.ending import Ending
 from gradtape.graph.hot import HEAVIEST, Gradients, is_ordinary
-from gradtape.graph.script import END, GRADIENT, WATCH, Call, Scene, Site, Step, may_wait
+from gradtape.graph.script import END, GRADIENT, WATCH, Call, Scene, Site, Step, may_wait, mirrored
 from gradtape.ops.deferred import Deferred, Place
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.float_errors import ERRSTATE, errors_are_wanted
@@ -81,8 +81,8 @@ class Deferral:
                 if step.call == call:
                     break
             else:
-                return self._run_and_learn(before, call, inputs)
-            if self._is_learning or (step.checks and not _checked(op, inputs, attrs)):
+                step = before.followed_by(mirrored(call))
+            if not step or self._is_learning or (step.checks and not _checked(op, inputs, attrs)):
                 return self._run_and_learn(before, call, inputs)
             if len(step.places) > 1:
                 return tuple(self._put_off(step))

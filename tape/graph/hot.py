@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import chain, count
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from gradtape.discarded import OBSERVERS
@@ -18,6 +18,7 @@ from gradtape.graph.outline import BackwardPass, Outline, Producers, Structure, 
 from gradtape.graph.picking import picker
 from gradtape.ops.listeners import current
 from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.variable import Variable
 from gradtape.plan import Work
 from gradtape.settings import settings
 from gradtape.tape import Tape
@@ -41,7 +42,6 @@ _DIGESTS, _OUTLINES, _FORMS, _PROGRAMS, _SITES = (
 
 Gradients = list[Tensor | None]
 _NAME, _OUTPUTS, *_COLUMNS = map(itemgetter, (0, 2, 1, 3, 4))  # fields of a record
-_SHAPE = attrgetter("shape")
 
 
 class HotTapes:
@@ -55,7 +55,8 @@ class HotTapes:
     def clear(self) -> None:
         """Forget them all."""
         self._outlines: OrderedDict[Any, Outline] = OrderedDict()
-        self._digests: OrderedDict[int, bool] = OrderedDict()  # of ops and their shapes
+        # For each digest of a tape's ops and results: its sightings that no structure has counted.
+        self._digests: OrderedDict[int, int] = OrderedDict()
         self._compiled: list[Structure] = []
         self.sites: OrderedDict[Any, Site] = OrderedDict()  # by where the `with` statement is
         if self._ops:
@@ -158,10 +159,10 @@ class HotTapes:
         # Whole columns at a time: a loop in Python would cost as much as the compiled pass saves.
         names, outputs = tuple(map(_NAME, producers.values())), map(_OUTPUTS, producers.values())
         results = list(chain.from_iterable(outputs))
-        digest = hash((names, *map(_SHAPE, results)))
+        digest = hash((names, *map(form_of, results)))
         if digest not in self._digests:  # tapes that never repeat get no further
             with self._lock:
-                _recall(self._digests, digest, _DIGESTS, lambda: True)
+                _recall(self._digests, digest, _DIGESTS, lambda: 1)
             return None, None, []
         inputs, attrs, input_ids = [tuple(map(column, producers.values())) for column in _COLUMNS]
         position = dict(zip(producers, count())).get
@@ -173,10 +174,11 @@ class HotTapes:
         values = [*chain.from_iterable(inputs), *results]
         key = names, wiring, tuple(map(len, inputs)), len(values), ends, task
         values += [seed._value for seed in seeds]
-        if "Recompute" in names or None in ends[0]:
+        if "Recompute" in names or Variable in map(type, targets):
             return None, None, []  # its rule is a backward pass of its own, which may be hot
 
         with self._lock:
+            earlier, self._digests[digest] = self._digests.pop(digest, 0), 0
             outline = _recall(
                 self._outlines, key, _OUTLINES, lambda: Outline(producers, wiring, values)
             )
@@ -188,7 +190,7 @@ class HotTapes:
                 return None, None, []
             forms = forms, tuple(map(form_of, targets))
             structure = _recall(
-                outline.structures, forms, _FORMS, lambda: Structure(attrs, REPEATS, sightings=1)
+                outline.structures, forms, _FORMS, lambda: Structure(attrs, REPEATS, earlier)
             )
             if not _same(structure.attrs, attrs):
                 structure = outline.structures[forms] = Structure(attrs, REPEATS)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradtape.ops.deferred import Place
-from gradtape.ops.op import Array, Op, accepts_all
+from gradtape.ops.op import OPS, Array, Op, accepts_all
 from gradtape.ops.tensor import Tensor
 
 # [action, settings, scene, *operands]. An action is an op with its attrs, or one of the names
@@ -25,6 +25,13 @@ WATCH = "watch"  # settings: the number of the tape
 GRADIENT = "gradient"
 END = "end"
 
+_MIRRORS = {
+    "Less": "Greater",
+    "LessEqual": "GreaterEqual",
+    "Equal": "Equal",
+    "NotEqual": "NotEqual",
+}
+_MIRRORS |= {right: left for left, right in _MIRRORS.items()}
 _BRANCHES, _STEPS = 32, 100_000  # how many are remembered: after one step, and in one tree
 _PATIENCE = 24  # tapes that were followed in vain, before a site rests
 _FIRST_REST = 50  # tapes
@@ -49,7 +56,7 @@ class Step:
     def operands(self) -> list[Any]:
         return self.call[3:]
 
-    def followed_by(self, call: Call) -> Any:
+    def followed_by(self, call: Call | None) -> Any:
         """The step for this call, if it has come next before."""
         for step in self.after:
             if step.call == call:
@@ -96,6 +103,14 @@ class Site:
         self._debt -= 4 if was_served else 0.75
         if self._debt <= 0:
             self._debt, self._next_rest = 0, _FIRST_REST
+
+
+def mirrored(call: Call) -> Call | None:
+    """A comparison turned round, as Python turns `tensor > deferred` into `deferred < tensor`."""
+    name = _MIRRORS.get(call[0].name)
+    if name is None or type(call[3]) is not Place:
+        return None
+    return [OPS[name], *call[1:3], call[4], call[3]]
 
 
 def may_wait(op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> bool:

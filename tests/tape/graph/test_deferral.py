@@ -222,6 +222,16 @@ def test_two_tapes_and_a_gradient_of_a_gradient_make_one_program(runs):
     assert runs == [True] * 2
 
 
+def test_comparisons_with_a_plain_tensor_on_the_left_keep_to_the_script(runs):
+    def f(x):
+        h = np.sin(x) + 0.5
+        return h * (x > h) + 2 * h * (x <= h) + h * (x == h) + 4 * h * (h < x)
+
+    for n in range(WARM + 2):
+        check(lambda x: taped(f, x)[:2], np.array([0.1 * n, 3]))
+    assert runs == [True] * 2
+
+
 def test_seeds_are_inputs(runs):
     for n in range(WARM + 2):
         _, (slope,), _ = taped(np.square, [1.0, 2], output_gradients=np.array([n, 1.0]))
