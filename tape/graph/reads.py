@@ -12,7 +12,7 @@ from gradtape.graph.source import Source
 
 VALUES = (int, float, complex, str, bytes, types.NoneType, range, slice, np.generic)
 _GONE = (LookupError, AttributeError, ValueError)  # what reading from an empty place raises
-_MOST_SPELT_OUT = 4000  # reads; more would take too long to compile
+_MOST_SPELT_OUT = 20_000  # reads; more would take too long to compile
 _ATTRIBUTES = {
     name: f"{{}}.{name} is not {{}}" for name in ("cell_contents", "__code__", "trainable")
 }
@@ -67,11 +67,12 @@ class Reads:
     def outdated(self) -> Iterator[Read]:
         """The reads that would give something else now."""
         for read in self.by_place.values():
+            get, holder, key, value, _ = read
             try:
-                now = read.get(read.holder, read.key)
+                now = get(holder, key)
             except _GONE:
                 now = ...
-            if now is not read.value and not _same_value(now, read.value):
+            if now is not value and not _same_value(now, value):
                 yield read
 
     def changed(self) -> str | None:

@@ -1,11 +1,14 @@
 """What a replay could not repeat keeps a compiled function eager."""
 
+import contextlib
 import datetime
 import functools
+import gc
 import io
 import itertools
 import os
 import random
+import sys
 import threading
 import time
 
@@ -14,6 +17,7 @@ import pytest
 from numpy.random import normal
 
 import gradtape as gt
+from gradtape.graph import witness
 
 X = np.array([1.0, 2.0])
 COUNT = 0
@@ -194,3 +198,25 @@ def test_an_object_that_cannot_be_looked_at():
     f = gt.function(lambda x: x * proxy.scale)
     np.testing.assert_array_equal([f(X), f(X)], [2 * X] * 2)
     assert "cannot be watched" in f.explain()
+
+
+def test_an_interrupt_leaves_the_collector_on():
+    """It strikes as each function of the witness begins."""
+
+    def interrupt(frame, *_):
+        if frame.f_globals is vars(witness) and next(calls) == nth:
+            raise KeyboardInterrupt
+
+    previous = sys.gettrace()
+    for nth in itertools.count():
+        calls = itertools.count()
+        sys.settrace(interrupt)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                gt.function(lambda: None)()
+        finally:
+            sys.settrace(previous)
+        assert gc.isenabled() and sys.getprofile() is None
+        if next(calls) <= nth:
+            break
+    assert nth > 2

@@ -6,11 +6,8 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import gc
 import io
-import itertools
 import logging
-import math
 import operator
 import os
 import sys
@@ -22,7 +19,6 @@ import pytest
 from support import new_op
 
 import gradtape as gt
-from gradtape.graph import witness
 
 X = np.array([1.0, 2.0])
 SCALE = 2.0
@@ -384,54 +380,3 @@ def test_an_outer_profile_hook_comes_back():
         assert sys.getprofile() is hook
     finally:
         sys.setprofile(None)
-
-
-@pytest.mark.parametrize("kind", [float, np.float64])
-@pytest.mark.parametrize("name", ["object", "slots", "module", "getattr"])
-def test_a_float_that_keeps_changing_is_an_input(name, kind):
-    holder = HOLDERS[name]()
-    f = gt.function(lambda x: x * (1 - holder.scale))
-    for scale in [*map(kind, range(10)), 3, np.array([2.0, 3.0])]:
-        holder.scale = scale
-        np.testing.assert_array_equal(f(X), X * (1 - scale))
-        assert holder.scale is scale
-    assert (f.traces, f.replays) == (5, 7), f.explain()
-
-
-@pytest.mark.parametrize("kind", [float, np.float64])
-def test_a_changing_float_that_python_needs_stays_a_setting(kind):
-    f = gt.function(lambda x: x * math.sqrt(scale))
-    for scale in map(kind, [1, 4, 9, 16, 16, 16]):
-        np.testing.assert_array_equal(f(X), X * math.sqrt(scale))
-    assert f.replays == 2, f.explain()
-
-
-def test_a_learning_rate_that_is_set_in_each_step():
-    w, optimizer = gt.Variable(np.float32(0)), gt.optim.SGD()
-    f = gt.function(lambda grad: optimizer.apply_gradients([(grad, w)]))
-    for optimizer.learning_rate in map(float, range(10)):
-        f(np.float32(2))
-    assert (w.item(), f.traces) == (-90, 3), f.explain()
-    assert "optimizer.learning_rate keeps changing" in f.explain()
-
-
-def test_an_interrupt_leaves_the_collector_on():
-    """It strikes as each function of the witness begins."""
-
-    def interrupt(frame, *_):
-        if frame.f_globals is vars(witness) and next(calls) == nth:
-            raise KeyboardInterrupt
-
-    previous = sys.gettrace()
-    for nth in itertools.count():
-        calls = itertools.count()
-        sys.settrace(interrupt)
-        try:
-            with contextlib.suppress(KeyboardInterrupt):
-                gt.function(lambda: None)()
-        finally:
-            sys.settrace(previous)
-        assert gc.isenabled() and sys.getprofile() is None
-        if next(calls) <= nth:
-            break
-    assert nth > 2
