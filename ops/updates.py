@@ -79,7 +79,9 @@ def _squared(grad: Array) -> Array:
 
 
 def _descent(value: Array, grad: Array, rate: Array) -> tuple[Array]:
-    return (value - rate * grad,)
+    step = -rate * grad
+    step += value
+    return (step,)
 
 
 def _momentum(
