@@ -10,9 +10,11 @@ import numpy as np
 from gradtape.ops import buffers
 from gradtape.ops.index import ARRAY, Template, axes_used, fill, selected_shape
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.reductions import total_dtype
 
 _WHOLE = slice(None)
 _FEW = 256  # elements; too few to drift when added, or to pay for finding their flat positions
+_MANY = 16 * _FEW  # elements; enough to pay for a few more calls of NumPy
 _WIDE = 512  # elements in a row, from which it pays to add rows one at a time
 
 
@@ -45,7 +47,7 @@ def _from_the_front(array: Array, length: int) -> Array:
 
 def positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
     """For each element that an index selects, its position in the flattened array."""
-    if math.prod(shape) <= 16 * _FEW:
+    if math.prod(shape) <= _MANY:
         return np.asarray(np.arange(math.prod(shape)).reshape(shape)[fill(index, arrays)])
     selected_shape(shape, *[()] * len(arrays), index=index)  # NumPy checks the entries' number
     # A position is a sum of offsets: one from each slice, and one from all else together.
@@ -99,7 +101,7 @@ def read(x: Array, *arrays: Array, index: Template) -> Array:
         start = _first_indexed_axis(index, len(arrays), x.ndim)
         if start is not None and len(arrays) == 1:
             return x.take(arrays[0], start)
-        if start == 0 and len(arrays) == x.ndim and max(map(np.size, arrays)) > 16 * _FEW:
+        if start == 0 and len(arrays) == x.ndim and max(map(np.size, arrays)) > _MANY:
             return x.take(positions(x.shape, index, arrays))
     return x[fill(index, arrays)]
 
@@ -151,7 +153,14 @@ def add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array
 
 
 def _add_rows(total: Array, rows: Array, values: Array) -> None:
-    if total.dtype.char in "fF" and len(rows) > _FEW:
+    if total.shape[1] >= 32 and len(rows) >= 8 * len(total) and values.size >= _MANY * len(total):
+        # Each total has many terms, so gather them and add them up at once.
+        ends = np.bincount(rows, minlength=len(total)).cumsum()
+        for line, group in zip(
+            total, np.split(rows.argsort(kind="stable"), ends[:-1]), strict=True
+        ):
+            line += np.add.reduce(values.take(group, 0), 0, total_dtype(total.dtype, len(rows)))
+    elif total.dtype.char in "fF" and len(rows) > _FEW:
         # One row may come up often enough to drift, so add in double precision first.
         found: Array = slice(None)
         if len(rows) * 4 < len(total):  # only the rows that occur need a total

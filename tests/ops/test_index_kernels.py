@@ -19,6 +19,7 @@ CASES = {
     "few-of-many": ((20000,), (ints(20000, 20, 20),)),
     "narrow-rows": ((40, 3, 2), (ints(40, 300),)),
     "wide-rows": ((30, 600), (ints(30, 2, 150),)),
+    "crowded-rows": ((5, 80), (ints(4, 300),)),
     "few-rows": ((2000, 8), (ints(2000, 300),)),
     "columns": ((150, 200), (ALL, ints(200, 7, 9))),
     "middle": ((30, 40, 25), (ALL, ints(40, 50), ALL)),
