@@ -1,9 +1,10 @@
-"""Rules for running sums and for products. None of them divides by an element."""
+"""Rules for running sums and extremes, and for products. None of them divides by an element."""
 
 from gradtape.gradients.reductions import with_axes
 from gradtape.gradients.registry import builtin_rule
-from gradtape.ops.cumulative import running_sum
+from gradtape.ops.cumulative import latest_marked, running_sum
 from gradtape.ops.elementwise import conj, multiply, select
+from gradtape.ops.indexing import Piece, index_along, scatter
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.product_slopes import (
@@ -22,6 +23,14 @@ from gradtape.ops.reductions import as_rows
 @builtin_rule("CumSum", saves="none", discards=False)
 def cumsum_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
     return (running_sum(grad, axis=op.attrs["axis"], reverse=not op.attrs["reverse"]),)
+
+
+@builtin_rule("CumExtreme")
+def running_extreme_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
+    (x,), (so_far,), axis = op.inputs, op.outputs, op.attrs["axis"]
+    # Each result is the latest element that equalled it, or the latest NaN.
+    places = latest_marked((x == so_far) | (x != x), axis=axis)
+    return (scatter([Piece(grad, *index_along(x.shape, axis, places))], x.shape),)
 
 
 @builtin_rule("Prod", saves="inputs", discards=False)

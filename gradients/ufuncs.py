@@ -6,6 +6,7 @@ import numpy as np
 
 from gradtape.gradients.elementwise import by_divisor, share
 from gradtape.gradients.registry import builtin_rule
+from gradtape.gradients.softmax import logsumexp_gradient
 from gradtape.gradients.table import derivative, flat
 from gradtape.ops import slopes
 from gradtape.ops.elementwise import select
@@ -54,6 +55,7 @@ derivative(
     lambda grad, x, y: grad * sigmoid(LN2 * _lead(x, y)),
     lambda grad, x, y: grad * sigmoid(LN2 * _lead(y, x)),
 )
+builtin_rule("LogAddExpReduce", saves="inputs", discards=False)(logsumexp_gradient)
 
 # These two skip a NaN, so it gets no gradient unless there is nothing else.
 derivative(

@@ -14,16 +14,22 @@ from gradtape.ops.op import Array, same_shape
 from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import as_axes, masked, total_dtype
-from gradtape.ops.shapes import concatenate, with_length
+from gradtape.ops.shapes import concatenate, on_axis, with_length
 from gradtape.ops.values import cast
 
 _WIDE = 512  # elements in a slice, from which a loop over slices beats NumPy's accumulate
 
 
+@functools.lru_cache(256)
+def reduced_dtype(ufunc: np.ufunc, dtype: np.dtype[Any], wanted: Any) -> np.dtype[Any]:
+    """The dtype that `ufunc.reduce` gives, as NumPy shows on a single element."""
+    return ufunc.reduce(np.ones(1, dtype), dtype=wanted).dtype  # type: ignore[no-any-return]
+
+
 def accumulate_kernel(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = False) -> Array:
     """Running totals along an axis, by a ufunc; from the far end if `reverse`."""
     if x.dtype.kind not in "fc":
-        dtype = ufunc.reduce(np.zeros(1, x.dtype)).dtype  # small integers widen
+        dtype = reduced_dtype(ufunc, x.dtype, None)  # small integers widen
     else:
         dtype = total_dtype(x.dtype, x.shape[axis]) if ufunc is np.add else x.dtype
     result = buffers.empty(x.shape, dtype)
@@ -46,6 +52,21 @@ running_sum = primitive(
 _running_product = primitive(
     "CumProd", functools.partial(accumulate_kernel, np.multiply), **_ALONG_AXIS
 )
+_EXTREMES = {True: np.maximum, False: np.minimum}
+running_extreme = primitive(
+    "CumExtreme",
+    lambda x, axis, largest: accumulate_kernel(_EXTREMES[largest], x, axis),
+    **_ALONG_AXIS,
+)
+
+
+def _latest(is_marked: Array, axis: int) -> Array:
+    places = on_axis(np.arange(is_marked.shape[axis]), axis, is_marked.ndim)
+    return accumulate_kernel(np.maximum, is_marked * places, axis)
+
+
+# For each element, the position along an axis of the last marked one so far.
+latest_marked = primitive("LatestMarked", _latest, differentiable=False, **_ALONG_AXIS)
 _product = primitive(
     "Prod",
     lambda x, axis, keepdims: x.prod(axis, keepdims=keepdims),

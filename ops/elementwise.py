@@ -218,4 +218,6 @@ def clip(
 
 def conj(x: Array) -> Array:
     """The complex conjugate, at no cost for real values."""
-    return conjugate(x) if x.dtype.kind == "c" else x
+    if x.dtype.kind != "c":
+        return x
+    return np.conj(x) if x.nbytes < buffers.LARGE else conjugate(x)

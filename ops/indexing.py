@@ -16,9 +16,9 @@ from gradtape.ops.listeners import current
 from gradtape.ops.op import OPS, Array, Shape, same_shape
 from gradtape.ops.operands import op_input
 from gradtape.ops.reductions import total_dtype
-from gradtape.ops.shapes import NO_BYTES, broadcast
+from gradtape.ops.shapes import NO_BYTES, broadcast, on_axis
 from gradtape.ops.tensor import Tensor
-from gradtape.ops.values import cast, is_python_integers, operand
+from gradtape.ops.values import cast, is_python_integers
 
 _PLAIN = frozenset({np.ndarray, np.float32, np.float64})
 
@@ -240,9 +240,16 @@ def along(x: Array, axis: int, entry: Any) -> Array:
     return take_index(x, (slice(None),) * axis + (entry,))
 
 
+def index_along(shape: Shape, axis: int, indices: Array) -> tuple[Template, list[Array]]:
+    """The parsed index that picks from each line along an axis what its line of indices names."""
+    ndim = len(shape)
+    arrays = [indices if i == axis else on_axis(np.arange(n), i, ndim) for i, n in enumerate(shape)]
+    return (ARRAY,) * ndim, arrays
+
+
 def flat_or_axis(x: Array, axis: int | None) -> tuple[Array, int]:
-    """An operand and a non-negative axis, for functions that flatten when `axis` is None."""
-    x = operand(x)
+    """An op's input and a non-negative axis, for functions that flatten when `axis` is None."""
+    x = op_input(x)
     if x.ndim == 0 or (axis is None and x.ndim > 1):
         x = x.reshape(x.size)
     return x, normalize_axis_index(axis or 0, x.ndim)
@@ -257,7 +264,7 @@ class Updates:
     __slots__ = ("_arrays", "_index", "_x")
 
     def __init__(self, x: Array, index: Any = ...) -> None:
-        self._x = operand(x)
+        self._x = op_input(x)
         self._index, self._arrays = parse(index, x.shape)
 
     def __getitem__(self, index: Any) -> "Updates":

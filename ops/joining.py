@@ -162,7 +162,7 @@ def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
 @implements(np.delete)
 def delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
     """Leave out the slices that an index, slice or mask names."""
-    arr, axis = flat_or_axis(arr, axis)
+    arr, axis = flat_or_axis(operand(arr), axis)
     length = arr.shape[axis]
     if isinstance(obj, int | np.integer) and type(obj) is not bool and -length <= obj < length:
         position = int(obj) % length
@@ -176,7 +176,7 @@ def delete(arr: Array, obj: Any, axis: int | None = None) -> Array:
 @implements(np.insert)
 def insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Array:
     """Put values before the given positions."""
-    arr, axis = flat_or_axis(arr, axis)
+    arr, axis = flat_or_axis(operand(arr), axis)
     length, values = arr.shape[axis], cast(values, arr.dtype)
     places = np.arange(length)[obj] if isinstance(obj, slice) else np.asarray(obj)
     if places.dtype == bool:

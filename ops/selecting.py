@@ -6,13 +6,13 @@ import numpy as np
 
 from gradtape.ops.checks import in_range
 from gradtape.ops.elementwise import where
-from gradtape.ops.indexing import Updates, along, flat_or_axis, take_index
+from gradtape.ops.indexing import Updates, along, flat_or_axis, get_item, index_along, take_index
 from gradtape.ops.op import Array
 from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.rearranging import broadcast_arrays
 from gradtape.ops.reductions import as_axes
-from gradtape.ops.shapes import broadcast_to, on_axis, ravel, stack
+from gradtape.ops.shapes import broadcast_to, ravel, stack
 from gradtape.ops.values import cast, common_dtype, operand, weak_operand, zeros
 
 
@@ -48,11 +48,7 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
             f"take_along_axis got indices of shape {indices.shape} for an array of shape "
             f"{arr.shape}. Give them equally many axes."
         )
-    index = [
-        indices if i == axis else on_axis(np.arange(length), i, arr.ndim)
-        for i, length in enumerate(arr.shape)
-    ]
-    return take_index(arr, tuple(index))
+    return get_item(arr, *index_along(arr.shape, axis, indices))
 
 
 @implements(np.compress)

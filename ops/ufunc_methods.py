@@ -2,20 +2,20 @@
 
 import functools
 import itertools
+import math
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradtape.ops.batching import all_examples
-from gradtape.ops.cumulative import scan
+from gradtape.ops.cumulative import reduced_dtype, running_extreme, scan
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where as choose
 from gradtape.ops.indexing import along
-from gradtape.ops.op import Array, same_shape
+from gradtape.ops.op import Array, Shape
 from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported
-from gradtape.ops.reductions import as_axes, as_rows, reduced_shape
+from gradtape.ops.reductions import as_axes, as_rows, masked, reduced_shape, total_dtype
 from gradtape.ops.segments import segment_max, segment_sum
 from gradtape.ops.shapes import broadcast_to, concatenate, stack
 from gradtape.ops.values import cast, operand
@@ -38,10 +38,19 @@ _ASSOCIATIVE = {
 _LONG = 4096  # elements in a run, from which it pays to reduce each run by itself
 
 
+def _log_total_kernel(x: Array, axis: Shape, keepdims: bool) -> Array:
+    wide = total_dtype(x.dtype, math.prod([x.shape[i] for i in axis]))
+    return np.logaddexp.reduce(x, axis, wide, None, keepdims).astype(x.dtype, copy=False)
+
+
+# Slower than logsumexp, but it keeps every digit of a result close to 0.
+_log_total = primitive("LogAddExpReduce", _log_total_kernel, kind="reduction", arity=1)
+
+
 def _converted(ufunc: np.ufunc, array: Array, dtype: Any) -> Array:
-    """The operand in the dtype of the result, which NumPy shows on a single element."""
+    """The operand in the dtype of the result."""
     array = operand(array)
-    return in_dtype(array, ufunc.reduce(np.ones(1, array.dtype), dtype=dtype).dtype)
+    return in_dtype(array, reduced_dtype(ufunc, array.dtype, dtype))
 
 
 def reduce(
@@ -60,6 +69,8 @@ def reduce(
     if ufunc in _REDUCTIONS:
         total = _REDUCTIONS[ufunc](x, axes, keepdims=keepdims, initial=initial, where=where)
         return in_dtype(total, x.dtype)
+    if ufunc is np.logaddexp and initial is None and x.ndim and x.size:
+        return _log_total(masked(x, where, -np.inf), axis=axes, keepdims=bool(keepdims))
     if where is not True and ufunc.identity is None:
         raise Unsupported("the argument where=")
     if len(axes) > 1 and ufunc not in _ASSOCIATIVE:
@@ -81,27 +92,14 @@ def reduce(
     return total.reshape(reduced_shape(x.shape, axes, keepdims))
 
 
-def _records(x: Array, largest: bool) -> Array:
-    """For each element, where the extreme of its row so far lies. The latest of a tie wins."""
-    so_far = (np.maximum if largest else np.minimum).accumulate(x, -1)
-    records = np.flatnonzero((x == so_far) | (x != x))  # each row starts with one
-    return (records % max(x.shape[-1], 1)).repeat(np.diff(records, append=x.size)).reshape(x.shape)
-
-
-_find_records = primitive(
-    "FindRecords", _records, differentiable=False, batch=all_examples, shape=same_shape
-)
-
-
 def accumulate(ufunc: np.ufunc, array: Array, axis: int = 0, dtype: Any = None) -> Array:
     """`ufunc.accumulate`: the running results along an axis."""
     x = _converted(ufunc, array, dtype)
     axis = normalize_axis_index(axis or 0, x.ndim)
     if ufunc in _RUNNING:
         return _RUNNING[ufunc](x, axis, x.dtype)
-    if ufunc in (np.maximum, np.minimum):
-        places = _find_records(x.swapaxes(axis, -1), largest=ufunc is np.maximum)
-        return np.take_along_axis(x, places.swapaxes(axis, -1), axis)
+    if ufunc in (np.maximum, np.minimum) and x.dtype.kind in "fc":
+        return running_extreme(x, axis=axis, largest=ufunc is np.maximum)
     if ufunc in _ASSOCIATIVE or x.shape[axis] == 0:
         return scan(lambda a, b: [ufunc(a, b)], x.swapaxes(axis, -1))[0].swapaxes(axis, -1)
     return stack(itertools.accumulate(np.unstack(x, axis=axis), ufunc), axis)

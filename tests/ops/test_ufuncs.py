@@ -107,3 +107,8 @@ def test_where_on_large_arrays_gives_numpys_bits(dtype):
             for pair in ((x, y), (y, x)):
                 got = gt.where(condition, *pair).numpy()
                 assert got.tobytes() == np.where(condition, *pair).tobytes()
+
+
+def test_a_total_of_log_probabilities_close_to_zero_keeps_its_digits():
+    total = np.logaddexp.reduce(gt.constant([0, -50.0, -np.inf]))
+    np.testing.assert_allclose(total, np.exp(-50), rtol=1e-14)
