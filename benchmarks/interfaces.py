@@ -10,6 +10,7 @@ import importlib
 import re
 import statistics
 import tempfile
+import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,7 @@ from benchmarks.tables import describe_machine, format_ratio, format_time, markd
 
 SIDES = {"small": 8, "large": 400}  # of the matrices
 LIBRARIES = ("torch", "autograd", "jax", "gradtape")
+_THREADED = 60  # a side from which products use several cores
 _DRAWS = 20_000  # enough to know their moments to about 1%
 
 
@@ -77,6 +79,8 @@ def measure(library: str, side: int, match: str, seconds: float) -> list[Timing]
         for feature, way, call in module.calls(Data(side, Path(folder))):
             if re.search(match, feature):
                 result = result_of(feature, call)
+                if side > _THREADED:  # BLAS threads spin for a while, and would slow the next row
+                    time.sleep(0.12)
                 timings.append(Timing(library, feature, way, median_time(call, seconds), result))
     return timings
 

@@ -3,8 +3,6 @@
 The tests check the two lists below against NumPy, and against the gradients that the samples give.
 """
 
-import importlib
-import pkgutil
 import sys
 import textwrap
 
@@ -154,14 +152,9 @@ def grouped(heading, groups):
 
 def page():
     """The text of the page."""
-    for package in (gt.ops, gt.gradients):  # some ops are defined only on first use
-        for module in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"{package.__name__}.{module.name}")
-    for name in dir(gt):
-        getattr(gt, name)
+    ops = gt.list_ops()  # which also loads those that are defined on first use
     names = differentiable_names()
     special = [name for name in dir(gt.special) if not name.startswith("_")]
-    ops = gt.list_ops()
     by_kind = {}
     for op in ops:
         by_kind.setdefault((op.kind, op.gradient), []).append(op.name)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from gradtape.ops.late import load_ops
 from gradtape.ops.op import OPS, Kind
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -88,6 +89,7 @@ class GradientRegistry:
 
         Put both passes in the block, since the forward pass saves what the rule in force reads.
         """
+        load_ops(op_name)
         if op_name not in OPS and op_name not in self:
             raise LookupError(f"override got {op_name!r}, which is no op. See gt.list_ops().")
         if isinstance(backward, Rule):
@@ -159,6 +161,7 @@ class OpInfo(NamedTuple):
 
 def list_ops() -> list[OpInfo]:
     """Every primitive op, sorted by name, with whether it has a gradient rule."""
+    load_ops()
     rows = []
     for name, op in sorted(OPS.items()):
         if op.differentiable and name not in registry:

@@ -34,7 +34,7 @@ ROOT_TWO, ROOT_TWO_PI = math.sqrt(2), math.sqrt(2 * math.pi)
 
 derivative("special.erf", lambda grad, x: grad * ERF_PEAK * bell(x, rate=1))
 derivative("special.erfc", lambda grad, x: grad * -ERF_PEAK * bell(x, rate=1))
-derivative("Bell", lambda grad, x, out, *, rate: grad * (-2 * rate) * (finite(x) * out))
+derivative("special.bell", lambda grad, x, out, *, rate: grad * (-2 * rate) * (finite(x) * out))
 derivative("special.erfi", lambda grad, x: grad * ERF_PEAK * np.exp(x * x))
 derivative("special.erfinv", lambda grad, out: grad / ERF_PEAK * np.exp(out * out))
 derivative("special.erfcinv", lambda grad, out: grad / -ERF_PEAK * np.exp(out * out))
@@ -43,7 +43,7 @@ derivative("special.ndtr", lambda grad, x: grad / ROOT_TWO_PI * bell(x, rate=0.5
 derivative("special.ndtri", lambda grad, out: grad * ROOT_TWO_PI * np.exp(0.5 * out * out))
 derivative("special.log_ndtr", lambda grad, x: grad * log_ndtr_slope(x))
 derivative(
-    "ErfcxRatio",
+    "special.erfcx_ratio",
     lambda grad, x, y, out, *, order: grad * out * (erfcx_ratio(x, y, order=order + 1) - out),
     None,
 )
@@ -54,7 +54,7 @@ def _log_ndtr_slope_formula(grad: Array, x: Array, out: Array) -> Array:
     return grad / ROOT_TWO * (out * erfcx_ratio(scaled, special.erfcx(scaled), order=1))
 
 
-derivative("LogNdtrSlope", _log_ndtr_slope_formula)
+derivative("special.log_ndtr_slope", _log_ndtr_slope_formula)
 
 # Logarithms and entropies.
 
@@ -135,7 +135,7 @@ derivative("special.gammaln", lambda grad, x: grad * digamma(x))
 derivative("special.loggamma", lambda grad, x: grad * digamma(x))
 derivative("special.gammasgn", flat, discards=True)
 derivative("special.rgamma", _rgamma_formula)
-for _name in ("special.psi", "Digamma"):
+for _name in ("special.psi", "special.digamma"):
     derivative(_name, lambda grad, x: grad * polygamma(1, x))
 derivative("special.polygamma", None, lambda grad, x, y: grad * polygamma(x + 1, y))
 derivative(
@@ -153,7 +153,7 @@ derivative(
     lambda grad, x, y, out: -grad * out * psi_gap(y, x, order=0),
 )
 derivative(
-    "PsiGap",
+    "special.psi_gap",
     lambda grad, x, y, *, order: grad * psi_gap(x, y, order=order + 1),
     lambda grad, x, y, *, order: grad * polygamma(order + 1, x + y),
 )
@@ -193,10 +193,18 @@ derivative("special.i1", lambda grad, x, out: grad * i1_slope(x, out))
 derivative("special.k1", lambda grad, x, out: -grad * (special.k0(x) + out / x))
 derivative("special.i0e", lambda grad, x, out: grad * ive_derivative(0, x, out, order=1))
 derivative("special.i1e", lambda grad, x, out: grad * ive_derivative(1, x, out, order=1))
-derivative("J1Slope", lambda grad, x: grad * (0.25 * special.jv(3, x) - 0.75 * special.j1(x)), None)
-derivative("I1Slope", lambda grad, x: grad * (0.25 * special.iv(3, x) + 0.75 * special.i1(x)), None)
 derivative(
-    "IveDerivative",
+    "special.j1_slope",
+    lambda grad, x: grad * (0.25 * special.jv(3, x) - 0.75 * special.j1(x)),
+    None,
+)
+derivative(
+    "special.i1_slope",
+    lambda grad, x: grad * (0.25 * special.iv(3, x) + 0.75 * special.i1(x)),
+    None,
+)
+derivative(
+    "special.ive_derivative",
     None,
     lambda grad, x, y, z, *, order: grad * ive_derivative(x, y, z, order=order + 1),
     None,

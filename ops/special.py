@@ -67,7 +67,7 @@ def _digamma(x: Array) -> Array:
     return result.astype(x.dtype, copy=False).reshape(x.shape)
 
 
-digamma = formula_op("Digamma", _digamma, arity=1)
+digamma = formula_op("special.digamma", _digamma, arity=1)
 
 _BERNOULLI = special.bernoulli(16)[2::2].tolist()
 
@@ -156,7 +156,7 @@ def _psi_gap(x: Array, step: Array, order: int) -> Array:
 
 
 # polygamma(order, x + step) - polygamma(order, x)
-psi_gap = _slope_op("PsiGap", _psi_gap)
+psi_gap = _slope_op("special.psi_gap", _psi_gap)
 
 
 def _erfcx_ratio(x: Array, value: Array, order: int) -> Array:
@@ -179,10 +179,10 @@ def _erfcx_ratio(x: Array, value: Array, order: int) -> Array:
 
 
 # The derivative of erfcx of the given order, divided by the one before it.
-erfcx_ratio = _slope_op("ErfcxRatio", _erfcx_ratio, of=special.erfcx)
+erfcx_ratio = _slope_op("special.erfcx_ratio", _erfcx_ratio, of=special.erfcx)
 # The normal density divided by its integral, with no 0 / 0 in the lower tail.
 log_ndtr_slope = _slope_op(
-    "LogNdtrSlope", lambda x: math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
+    "special.log_ndtr_slope", lambda x: math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
 )
 
 
@@ -192,8 +192,8 @@ def _over(values: Array, x: Array) -> Array:
 
 
 # The orders 0 and 1 have routines that are ten times faster than those for any order.
-j1_slope = _slope_op("J1Slope", lambda x, j1: special.j0(x) - _over(j1, x), of=special.j1)
-i1_slope = _slope_op("I1Slope", lambda x, i1: special.i0(x) - _over(i1, x), of=special.i1)
+j1_slope = _slope_op("special.j1_slope", lambda x, j1: special.j0(x) - _over(j1, x), of=special.j1)
+i1_slope = _slope_op("special.i1_slope", lambda x, i1: special.i0(x) - _over(i1, x), of=special.i1)
 
 
 def _ive(v: Array, x: Array) -> Array:
@@ -228,6 +228,6 @@ def _ive_derivative(v: Array, x: Array, value: Array, order: int) -> Array:
 
 
 # The derivative by x, of the given order, of ive(v, x) = I(v, x) * exp(-|x|).
-ive_derivative = _slope_op("IveDerivative", _ive_derivative, of=_ive)
+ive_derivative = _slope_op("special.ive_derivative", _ive_derivative, of=_ive)
 
-bell = formula_op("Bell", lambda x, rate: np.exp(x * x * -rate), arity=1)
+bell = formula_op("special.bell", lambda x, rate: np.exp(x * x * -rate), arity=1)

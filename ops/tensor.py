@@ -18,6 +18,7 @@ next_id = itertools.count(1).__next__
 NO_ID = 0  # stands for an input that is a plain array or number
 BORROWED: set[int] = set()  # ids of the tensors that stand for a caller's arrays in gt.function
 PYTHON_NUMBERS = (bool, int, float, complex)
+_NUMPY = (np.ndarray, np.generic)
 
 
 class Tensor:
@@ -111,7 +112,10 @@ class Tensor:
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number, through which no gradient flows."""
-        for listener in () if index else current().listeners:
+        listeners = current().listeners
+        if not listeners and isinstance(value := self._value, _NUMPY):
+            return value.item(*index)
+        for listener in () if index else listeners:
             if (number := listener.as_number(self)) is not None:
                 return number
         return self._exit(".item()", "explicit").item(*index)

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradtape.ops import nest
 from gradtape.ops.dispatch import apply, holds_tensor
+from gradtape.ops.late import load_ops
 from gradtape.ops.op import Kind, Op, define
 from gradtape.ops.tensor import as_numeric, read_only
 
@@ -39,6 +40,7 @@ def register_op(
     if kernel is None:
         return functools.partial(register_op, name, kind=kind, shape=shape, samples=samples)
 
+    load_ops(name)  # so that the name is refused now, and not when the built-in op is first used
     op = define(Op(name, guarded(kernel, name), kind, shape=shape, foreign=True, samples=samples))
     required = _required_parameters(kernel)
 
