@@ -40,7 +40,8 @@ _LONG = 4096  # elements in a run, from which it pays to reduce each run by itse
 
 def _log_total_kernel(x: Array, axis: Shape, keepdims: bool) -> Array:
     wide = total_dtype(x.dtype, math.prod([x.shape[i] for i in axis]))
-    return np.logaddexp.reduce(x, axis, wide, keepdims=keepdims).astype(x.dtype, copy=False)
+    total = np.logaddexp.reduce(x, axis, wide, keepdims=keepdims)  # type: ignore[call-overload]
+    return total.astype(x.dtype, copy=False)
 
 
 # Slower than logsumexp, but it keeps every digit of a result close to 0.
