@@ -30,7 +30,7 @@ from gradtape import discarded
 from gradtape.ops import nest
 
 LIMIT = 2
-SLOW = 0.01  # seconds; a sample stops growing once NumPy takes this long, or PyTorch ten times it
+SLOW = 0.01  # seconds; a sample stops growing once NumPy takes this long, or PyTorch four times it
 DOUBT = 1.15  # the factor by which a short run may be off
 
 
@@ -145,7 +145,7 @@ def enlarged(sample, elements, rival=None):
                 best, best_size = args, size
             if rival and size <= elements / 2:
                 with contextlib.suppress(Exception):  # the final size decides whether it can run
-                    is_slow = is_slow or takes_over(10 * SLOW, rival, args)[1]
+                    is_slow = is_slow or takes_over(4 * SLOW, rival, args)[1]
             if size > elements / 2 or (is_slow and size > elements / 100):
                 return args, size
             if is_slow:
