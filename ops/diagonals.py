@@ -1,29 +1,63 @@
 """Diagonals and triangles of matrices."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
+from gradtape.ops import buffers
+from gradtape.ops.batching import along_axis
+from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
-from gradtape.ops.indexing import Piece, scatter
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, Shape
+from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import sum
-from gradtape.ops.shapes import ravel, transposed
-from gradtape.ops.values import operand
+from gradtape.ops.shapes import NO_BYTES, ravel
+
+_SMALL = 64 * 64  # elements
+
+
+def _embedded_shape(v: Shape, offset: int, axis: Shape, sides: Shape) -> Shape:
+    shape = list(v[:-1])
+    for position, length in sorted(zip(axis, sides, strict=True)):
+        shape.insert(position, length)
+    return tuple(shape)
+
+
+def _embed(v: Array, offset: int, axis: Shape, sides: Shape) -> Array:
+    result = buffers.empty(_embedded_shape(v.shape, offset, axis, sides), v.dtype)
+    result.fill(0)
+    places = result.diagonal(offset, *axis)
+    places.flags.writeable = True
+    places[...] = v
+    return result
+
+
+# Each of these is the other's transpose. `sides` are the lengths of the two axes in `axis`.
+extracted = primitive(
+    "Diagonal",
+    lambda a, offset, axis: a.diagonal(offset, *axis),
+    kind="linear",
+    arity=1,
+    batch=along_axis,
+    shape=lambda a, offset, axis: np.empty(a, NO_BYTES).diagonal(offset, *axis).shape,
+)
+embedded = primitive(
+    "EmbedDiagonal", _embed, kind="linear", arity=1, batch=along_axis, shape=_embedded_shape
+)
 
 
 @implements(np.diagonal)
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """The diagonal that two axes span, as a new last axis."""
-    a = operand(a)
-    pair = normalize_axis_tuple((axis1, axis2), a.ndim)
-    if pair != (a.ndim - 2, a.ndim - 1):
-        a = transposed(a, axes=(*[i for i in range(a.ndim) if i not in pair], *pair))
-    row, column = max(-offset, 0), max(offset, 0)
-    steps = np.arange(min(a.shape[-2] - row, a.shape[-1] - column))
-    return a[..., row + steps, column + steps]
+    a = op_input(a)
+    pair = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
+    if pair[0] == pair[1]:
+        raise ValueError(f"diagonal got axis {pair[0]} twice. Give two different axes.")
+    return extracted(a, offset=operator.index(offset), axis=pair)
 
 
 @implements(np.trace)
@@ -38,7 +72,7 @@ def trace(
 @implements(np.diag)
 def diag(v: Array, k: int = 0) -> Array:
     """A matrix's diagonal, or the matrix that has a vector on its diagonal."""
-    v = operand(v)
+    v = op_input(v)
     if v.ndim not in (1, 2):
         raise ValueError(f"diag got the shape {v.shape}. Pass a vector or a matrix.")
     return diagonal(v, k) if v.ndim == 2 else diagflat(v, k)
@@ -47,15 +81,27 @@ def diag(v: Array, k: int = 0) -> Array:
 @implements(np.diagflat)
 def diagflat(v: Array, k: int = 0) -> Array:
     """The matrix that has the flattened values on a diagonal, and zeros elsewhere."""
-    v, k = ravel(v), int(k)
+    v, k = op_input(v), int(k)
     side = v.size + abs(k)
-    start = k if k >= 0 else -k * side
-    places = slice(start, start + v.size * (side + 1), side + 1)
-    return scatter([Piece(v, (places,), ())], (side * side,)).reshape(side, side)
+    return embedded(v if v.ndim == 1 else ravel(v), offset=k, axis=(0, 1), sides=(side, side))
+
+
+@functools.lru_cache(128)
+def _small_mask(make: Any, *settings: int) -> Array:
+    mask = make(*settings, bool)
+    mask.flags.writeable = False
+    return mask
+
+
+def mask_of(make: Any, rows: int, columns: int, k: int = 0) -> Array:
+    """`np.tri` or `np.eye` as booleans. Small ones are kept, as making one costs several ops."""
+    if rows * columns <= _SMALL:
+        return _small_mask(make, rows, columns, k)
+    return make(rows, columns, k, bool)
 
 
 def _lower(m: Array, k: int) -> Array:
-    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)  # a vector stands for equal rows
+    return mask_of(np.tri, m.shape[-2:][0], m.shape[-1], int(k))  # a vector stands for equal rows
 
 
 def _kept(m: Array, mask: Array) -> Array:
@@ -65,12 +111,12 @@ def _kept(m: Array, mask: Array) -> Array:
 @implements(np.tril)
 def tril(m: Array, k: int = 0) -> Array:
     """Each matrix with zeros above its `k`-th diagonal."""
-    m = operand(m)
+    m = op_input(m)
     return _kept(m, _lower(m, k))
 
 
 @implements(np.triu)
 def triu(m: Array, k: int = 0) -> Array:
     """Each matrix with zeros below its `k`-th diagonal."""
-    m = operand(m)
+    m = op_input(m)
     return _kept(m, ~_lower(m, k - 1))

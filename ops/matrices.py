@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops.batching import broadcasting, whole_batch
+from gradtape.ops.diagonals import mask_of
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import conj, select
 from gradtape.ops.op import Array, same_shape
+from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements
 from gradtape.ops.softmax import as_float
-from gradtape.ops.values import operand
 
 
 def matrices(a: Array, call: str, square: bool = True) -> Array:
@@ -32,19 +33,19 @@ def matrix_op(name: str, kernel: Callable[..., Any], **traits: Any) -> Callable[
 @implements(np.matrix_transpose, np.linalg.matrix_transpose)
 def matrix_transpose(x: Array, /) -> Array:
     """Each matrix transposed."""
-    return operand(x).mT
+    return op_input(x).mT
 
 
 @implements(np.linalg.diagonal)
 def diagonal(x: Array, /, *, offset: int = 0) -> Array:
     """A diagonal of each matrix."""
-    return np.diagonal(operand(x), offset, -2, -1)
+    return np.diagonal(op_input(x), offset, -2, -1)
 
 
 @implements(np.linalg.trace)
 def trace(x: Array, /, *, offset: int = 0, dtype: Any = None) -> Array:
     """The sum along a diagonal of each matrix."""
-    return np.trace(operand(x), offset, -2, -1, dtype)
+    return np.trace(op_input(x), offset, -2, -1, dtype)
 
 
 def adjoint(a: Array) -> Array:
@@ -54,12 +55,12 @@ def adjoint(a: Array) -> Array:
 
 def on_diagonal(a: Array) -> Array:
     """The mask of the diagonal of square matrices like these."""
-    return np.eye(a.shape[-1], dtype=bool)
+    return mask_of(np.eye, a.shape[-1], a.shape[-1])
 
 
-def in_triangle(a: Array, lower: bool = True) -> Array:
-    """The mask of one triangle, with the diagonal, of square matrices like these."""
-    mask = np.tri(a.shape[-1], dtype=bool)
+def in_triangle(a: Array, lower: bool = True, strictly: bool = False) -> Array:
+    """The mask of one triangle of square matrices like these, by default with the diagonal."""
+    mask = mask_of(np.tri, a.shape[-1], a.shape[-1], -strictly)
     return mask if lower else mask.T
 
 
