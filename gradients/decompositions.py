@@ -13,20 +13,14 @@ import numpy as np
 
 from gradtape.gradients.degenerate import eigh_term, has_curvature, is_differentiated, svd_term
 from gradtape.gradients.registry import builtin_rule
-from gradtape.ops.decompositions import (
-    gaps,
-    left_leads,
-    loose_vectors,
-    negligible,
-    no_derivative_where,
-    tied,
-)
+from gradtape.ops.decompositions import left_leads
 from gradtape.ops.elementwise import conj, multiply, select
 from gradtape.ops.matmul import product
 from gradtape.ops.matrices import adjoint, from_lower_triangle, in_triangle, on_diagonal
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.solvers import solved, substituted
+from gradtape.ops.ties import gaps, loose_vectors, negligible, no_derivative_where, tied
 from gradtape.ops.values import stop_gradient, zeros
 
 
@@ -165,7 +159,7 @@ def eig_gradient(op: ForwardOperation, by_values: Array, by_vectors: Array) -> t
 
 def by_singular_values(a: Array, u: Array, s: Array, v: Array, by_s: Array) -> Array:
     """The gradient of a loss that uses only the singular values of `a = (u * s) @ v.H`."""
-    return product(u, _weights(by_s, s, lambda: loose_vectors(a, s)[1]).mT * adjoint(v))
+    return product(u, _weights(by_s, s, lambda: loose_vectors(a, s)).mT * adjoint(v))
 
 
 @builtin_rule("SVD", fill_zeros=False)
@@ -190,7 +184,7 @@ def _by_tall_svd(
     a: Array, u: Array, s: Array, v: Array, by_u: Array, by_s: Array, by_v: Array
 ) -> Array:
     """The rule for a square `v` whose first row is real."""
-    u = _guarded(u, s, lambda: loose_vectors(a, s)[1])
+    u = _guarded(u, s, lambda: loose_vectors(a, s))
     v = _guarded(v, s, lambda: tied(s))
     if v.dtype.kind == "c":
         twist = (_column_dots(u, by_u) + _column_dots(v, by_v)).imag

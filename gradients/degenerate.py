@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradtape.ops.decompositions import gaps, loose_vectors, negligible, no_derivative_where, tied
 from gradtape.ops.elementwise import select
 from gradtape.ops.listeners import current
 from gradtape.ops.matmul import product
 from gradtape.ops.matrices import adjoint, from_lower_triangle, on_diagonal
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.ties import gaps, loose_vectors, negligible, no_derivative_where, tied
 from gradtape.ops.values import stop_gradient
 
 
@@ -44,7 +44,7 @@ def _eigh_nudge(op: ForwardOperation) -> tuple[Array, Array]:
 
 def _svd_nudge(op: ForwardOperation) -> tuple[Array, Array]:
     s = op.outputs[1]
-    return s, select(loose_vectors(op.inputs[0], s)[1][..., 0, :], _steps(s), 0)
+    return s, select(loose_vectors(op.inputs[0], s)[..., 0, :], _steps(s), 0)
 
 
 LENGTHS = ("Absolute", "Fabs", "Hypot", "Norm")

@@ -4,13 +4,14 @@ import numpy as np
 
 from gradtape.gradients.decompositions import by_singular_values
 from gradtape.gradients.registry import builtin_rule
-from gradtape.ops.decompositions import negligible, svd, svd_op
+from gradtape.ops.decompositions import svd, svd_op
 from gradtape.ops.elementwise import select
 from gradtape.ops.least_squares import kept_values
 from gradtape.ops.matmul import product
 from gradtape.ops.matrices import adjoint, holds_everywhere
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
+from gradtape.ops.ties import negligible
 
 
 @builtin_rule("PseudoInverse", fill_zeros=False, discards=False)

@@ -1,10 +1,10 @@
 """Cholesky, QR, eigenvalue and singular value decompositions."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtape.ops.dispatch import primitive
 from gradtape.ops.matmul import product
 from gradtape.ops.matrices import (
     adjoint,
@@ -15,9 +15,7 @@ from gradtape.ops.matrices import (
 )
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import Unsupported, implements
-from gradtape.ops.values import stop_gradient
-
-_ROUNDING = 8  # machine epsilons, within which LAPACK's results cannot be told apart
+from gradtape.ops.ties import defective, dependent, loose_vectors, no_derivative_where, tied
 
 
 class EigResult(NamedTuple):
@@ -40,44 +38,6 @@ class SVDResult(NamedTuple):
     U: Array
     S: Array
     Vh: Array
-
-
-_no_derivative = primitive(
-    "NoDerivative", lambda x, marked, order: np.broadcast_arrays(x, marked)[0], kind="elementwise"
-)
-
-
-def no_derivative_where(x: Array, marked: Array, order: int = 1) -> Array:
-    """`x`, whose derivative of this order is NaN at marked elements that are not discarded."""
-    return _no_derivative(x, marked, order=order)
-
-
-def negligible(x: Array, values: Array) -> Array:
-    """Where matrices `x` are within the rounding error of their eigenvalues or singular values."""
-    largest = np.max(np.abs(stop_gradient(values)), -1, initial=0)
-    return (
-        np.abs(stop_gradient(x))
-        <= _ROUNDING * np.finfo(values.dtype).eps * largest[..., None, None]
-    )
-
-
-def gaps(values: Array) -> Array:
-    """At (i, j), value `j` less value `i`."""
-    return values[..., None, :] - values[..., None]
-
-
-def tied(values: Array) -> Array:
-    """As a row: which values occur twice. Any rotation of their vectors would do as well."""
-    return np.sum(negligible(gaps(values), values), -2, keepdims=True) > 1
-
-
-def _with_spare_columns(marked: Array, basis: Array, deficient: Array) -> Array:
-    """Marks for a completed basis. A spare column is arbitrary, unless it is the only choice."""
-    spare = basis.shape[-1] - marked.shape[-1]
-    if not spare:
-        return marked
-    arbitrary = np.full(spare, spare > 1 or basis.dtype.kind == "c")
-    return np.concatenate([marked, arbitrary | (np.sum(deficient, -1, keepdims=True) > 0)], -1)
 
 
 _cholesky = matrix_op("Cholesky", np.linalg.cholesky, arity=1)
@@ -107,13 +67,8 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     rows, columns = a.shape[-2:]
     tall = a if rows >= columns else a[..., :rows]
     q, r = _qr(tall, mode="complete" if mode == "complete" else "reduced")
-    # A column that depends on those before it leaves its own direction free, and all later ones.
-    sizes = np.abs(stop_gradient(r))
-    noise = _ROUNDING * np.finfo(r.dtype).eps * np.sum(sizes, -2)
-    free = np.cumsum(sizes.diagonal(0, -2, -1) <= noise, -1)[..., None, :] > 0
-    free = _with_spare_columns(free, q, free[..., -1:])
-    q = no_derivative_where(q, free)
-    r = no_derivative_where(r, free.mT & np.triu(np.ones(r.shape[-2:], bool)))
+    in_q, in_r = dependent(r)
+    q, r = no_derivative_where(q, in_q), no_derivative_where(r, in_r)
     if rows < columns:
         r = np.concatenate([r, product(adjoint(q), a[..., rows:])], -1)
     return r if mode == "r" else QRResult(q, r)
@@ -150,19 +105,19 @@ def real_if_possible(x: Array, source: Array) -> Array:
     return x.real if source.dtype.kind != "c" and holds_everywhere(x.imag == 0) else x
 
 
-def _as_numpy_gives(values: Array, a: Array) -> Array:
+@functools.cache
+def _eigenvalues_stay_complex() -> bool:
     """Newer versions of NumPy keep eigenvalues complex even where they are all real."""
-    stay_complex = np.linalg.eigvals([[1.0]]).dtype.kind == "c"
-    return values if stay_complex else real_if_possible(values, a)
+    return bool(np.linalg.eigvals([[1.0]]).dtype.kind == "c")
+
+
+def _as_numpy_gives(values: Array, a: Array) -> Array:
+    return values if _eigenvalues_stay_complex() else real_if_possible(values, a)
 
 
 def _eigen_pairs(a: Array) -> tuple[Array, Array]:
     values, vectors = _eig(a)
-    # Tied values that also share their vector move like a square root, with no slope to speak of.
-    fixed = stop_gradient(vectors)
-    parallel = np.abs(product(adjoint(fixed), fixed)) > 1 - np.finfo(a.dtype).eps ** 0.5
-    defective = np.sum(parallel & negligible(gaps(values), values), -1) > 1
-    return no_derivative_where(values, defective), vectors
+    return no_derivative_where(values, defective(values, vectors)), vectors
 
 
 @implements(np.linalg.eig)
@@ -195,14 +150,6 @@ def left_leads(a: Array, hermitian: bool) -> bool:
     return bool(hermitian or a.shape[-2] < a.shape[-1])
 
 
-def loose_vectors(a: Array, s: Array) -> tuple[Array, Array]:
-    """As rows: the singular vectors that `a` does not determine, on the leading side and not."""
-    repeated = tied(s)
-    if a.shape[-2] == a.shape[-1] and a.dtype.kind != "c":
-        return repeated, repeated
-    return repeated, repeated | negligible(s[..., None, :], s)  # a @ v = 0 says nothing of u
-
-
 @implements(np.linalg.svd)
 def svd(
     a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
@@ -216,11 +163,9 @@ def svd(
     )
     if not compute_uv:
         return s
-    leading, following = loose_vectors(a, s)
-    left, right = (leading, following) if left_leads(a, hermitian) else (following, leading)
-    deficient = negligible(s[..., None, -1:], s)
-    left = _with_spare_columns(left, u, deficient)
-    right = _with_spare_columns(right, vh.mT, deficient)
+    leads = left_leads(a, hermitian)
+    left = loose_vectors(a, s, leads, u.shape[-1])
+    right = loose_vectors(a, s, not leads, vh.shape[-2])
     return SVDResult(no_derivative_where(u, left), s, no_derivative_where(vh, right.mT))
 
 
