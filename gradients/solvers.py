@@ -6,24 +6,24 @@ from gradtape.ops.matmul import product
 from gradtape.ops.matrices import adjoint, in_triangle
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.solvers import solved, substituted
+from gradtape.ops.solvers import solved, substituted, with_adjoint
 
 _MATRIX_AND_SOLUTION = {0: (0, OUTPUTS), 1: (0,)}
 
 
 @builtin_rule("Solve", saves=_MATRIX_AND_SOLUTION, discards=False)
 def solve_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
-    by_b = solved(adjoint(op.inputs[0]), grad, strict=False)
+    by_b = with_adjoint(solved, op.inputs[0], grad, strict=False)
     return product(-by_b, adjoint(op.outputs[0])) if op.needs[0] else None, by_b
 
 
 @builtin_rule("SolveTriangular", saves=_MATRIX_AND_SOLUTION)
 def solve_triangular_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
-    a, lower = op.inputs[0], op.attrs["lower"]
-    by_b = substituted(adjoint(a), grad, lower=not lower, strict=False)
+    a, lower, unit = op.inputs[0], op.attrs["lower"], op.attrs.get("unit", False)
+    by_b = with_adjoint(substituted, a, grad, lower=not lower, strict=False, unit=unit)
     if not op.needs[0]:
         return None, by_b
-    return select(in_triangle(a, lower), product(-by_b, adjoint(op.outputs[0])), 0), by_b
+    return select(in_triangle(a, lower, unit), product(-by_b, adjoint(op.outputs[0])), 0), by_b
 
 
 @builtin_rule("Inverse", saves="outputs", discards=False)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.matrices import matrices, matrix_op, on_diagonal
@@ -13,6 +14,7 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
 
 _EXPANDABLE = 6  # rows; beyond this, expansion by minors has too many terms
+_MANY = 8192  # matrices, which are expanded together while their minors are still in the cache
 
 
 class SlogdetResult(NamedTuple):
@@ -88,13 +90,27 @@ def _by_svd(a: Array, direction: Array = None) -> Array:
 
 
 def _cofactors(a: Array) -> Array:
-    n, limits = a.shape[-1], np.finfo(a.dtype)
-    if n <= 3:
+    n = a.shape[-1]
+    if n <= 3 and a.size <= _MANY * n * n:
         return _cofactors_by_minors(a)
     stack = a.reshape(-1, n, n)
+    if n > 3 and (n >= _EXPANDABLE or len(stack) < _MANY / 16):
+        return _cofactors_by_inverse(stack).reshape(a.shape)
+    result = buffers.empty(stack.shape, a.dtype)
+    for start in range(0, len(stack), _MANY):
+        result[start : start + _MANY] = _cofactors_by_minors(stack[start : start + _MANY])
+    if n > 3:  # long expansions can cancel, which shows as cofactors far smaller than their terms
+        accurate = _squares(result) > 1e-5 * _squares(stack) ** (n - 1)
+        result[~accurate] = _cofactors_by_inverse(stack[~accurate])
+    return result.reshape(a.shape)
+
+
+def _cofactors_by_inverse(stack: Array) -> Array:
+    n, limits = stack.shape[-1], np.finfo(stack.dtype)
     determinants = np.linalg.det(stack)[:, None, None]
     regular = np.abs(determinants) >= limits.tiny
-    inverses = np.linalg.inv(stack if regular.all() else np.where(regular, stack, on_diagonal(a)))
+    invertible = stack if regular.all() else np.where(regular, stack, on_diagonal(stack))
+    inverses = np.linalg.inv(invertible)
     result = determinants * inverses.mT
     sound = regular[:, 0, 0] & np.isfinite(result.sum((1, 2)))
     if n <= _EXPANDABLE:
@@ -102,7 +118,7 @@ def _cofactors(a: Array) -> Array:
         sound &= np.sqrt(_squares(stack) * _squares(inverses)) < 0.01 / limits.eps
     if not sound.all():
         result[~sound] = (_cofactors_by_minors if n <= _EXPANDABLE else _by_svd)(stack[~sound])
-    return result.reshape(a.shape)
+    return result
 
 
 def _squares(stack: Array) -> Array:

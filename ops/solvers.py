@@ -1,5 +1,6 @@
 """Linear systems and inverses."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from gradtape.ops import buffers
 from gradtape.ops.batching import Call, broadcasting
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.elementwise import select
+from gradtape.ops.elementwise import conj
 from gradtape.ops.matrices import adjoint, in_triangle, matrices, matrix_op, on_diagonal
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
@@ -17,8 +18,9 @@ from gradtape.ops.products import arranged
 from gradtape.ops.softmax import as_float
 from gradtape.ops.values import as_tensor, operand
 
-_BLOCK = 32  # rows; a larger triangle is split, so that matrix products do most of the work
-_FEW_SIDES = 512  # right-hand sides; with more, whole rows at a time are quicker than LAPACK
+_BLOCK = 48  # rows; a larger triangle is split, so that matrix products do most of the work
+_FEW_SIDES = 128  # right-hand sides; with more, whole rows at a time are quicker than LAPACK
+_SHORT = 16  # rows or columns
 
 
 def _around_singular(solver: Callable[..., Any], a: Array, b: Array, singular: Array) -> Array:
@@ -41,42 +43,70 @@ def _solve(a: Array, b: Array, strict: bool) -> Array:
     return _around_singular(np.linalg.solve, a, b, np.linalg.slogdet(a).sign == 0)
 
 
-def _substitute(a: Array, x: Array, lower: bool) -> None:
+def _suits_lapack(a: Array, b: Array) -> bool:
+    return bool(a.size <= _BLOCK**2 and b.size <= a.shape[-1] * _FEW_SIDES)
+
+
+def _by_lapack(a: Array, b: Array, lower: bool, unit: bool) -> Array:
+    """LAPACK exchanges no rows of an upper triangle, so this is plain substitution."""
+    if lower:
+        return _by_lapack(a[..., ::-1, ::-1], b[..., ::-1, :], False, unit)[..., ::-1, :]
+    return np.linalg.solve(np.where(in_triangle(a, False, unit), a, on_diagonal(a)), b)
+
+
+def _by_rows(a: Array, x: Array, lower: bool, unit: bool) -> None:
+    n, work = a.shape[-1], x
+    times: Any = np.matmul
+    if a.ndim > 2 and x.shape[-1] <= _SHORT:
+        # NumPy is quick only along a long axis, so make the stack the innermost one in memory.
+        work = np.asfortranarray(x)
+        times = functools.partial(np.einsum, "...ij,...jk->...ik", order="F")
+    for i in range(n) if lower else reversed(range(n)):
+        here, known = slice(i, i + 1), slice(0, i) if lower else slice(i + 1, n)
+        row = work[..., here, :]
+        if known.start < known.stop:
+            row -= times(a[..., here, known], work[..., known, :])
+        if not unit:
+            row /= a[..., here, here]
+    x[...] = work
+
+
+def _substitute(a: Array, x: Array, lower: bool, unit: bool) -> None:
     """Overwrite the right-hand sides `x` with the solutions, reading one triangle of `a`."""
     n = a.shape[-1]
-    if n == 1:
-        x /= a
-    elif n <= _BLOCK and x.size <= n * _FEW_SIDES:
-        # LAPACK exchanges no rows of an upper triangle, so this is plain substitution.
-        order = slice(None, None, -1 if lower else 1)
-        upper = np.where(in_triangle(a, False), a[..., order, order], 0)
-        x[..., order, :] = np.linalg.solve(upper, x[..., order, :])
+    if _suits_lapack(a, x):
+        x[...] = _by_lapack(a, x, lower, unit)
+    elif n <= _SHORT:
+        _by_rows(a, x, lower, unit)
     else:
         top, bottom = slice(n // 2), slice(n // 2, n)
         first, second = (top, bottom) if lower else (bottom, top)
         known, rest = x[..., first, :], x[..., second, :]
-        _substitute(a[..., first, first], known, lower)
-        coupling = a[..., second, first]
-        rest -= coupling * known if coupling.shape[-1] == 1 else coupling @ known
-        _substitute(a[..., second, second], rest, lower)
+        _substitute(a[..., first, first], known, lower, unit)
+        rest -= a[..., second, first] @ known
+        _substitute(a[..., second, second], rest, lower, unit)
 
 
-def _solve_triangular(a: Array, b: Array, lower: bool, strict: bool) -> Array:
+def _solve_triangular(a: Array, b: Array, lower: bool, strict: bool, unit: bool = False) -> Array:
+    """With `unit`, the diagonal of `a` is taken to be ones."""
+
     def solver(a: Array, b: Array) -> Array:
+        if _suits_lapack(a, b):
+            return _by_lapack(a, b, lower, unit)
         x = buffers.empty(_solution_shape(a.shape, b.shape), np.result_type(a, b))
         x[...] = b
         if x.size:
-            _substitute(a, x, lower)
+            _substitute(a, x, lower, unit)
         return x
 
-    zero_pivots = a.diagonal(0, -2, -1) == 0
-    if not zero_pivots.any():
+    pivots = a.diagonal(0, -2, -1)
+    if unit or np.count_nonzero(pivots) == pivots.size:
         return solver(a, b)
     if strict:
         raise np.linalg.LinAlgError(
             "solve_triangular or cho_solve got a singular matrix. Its diagonal must have no zero."
         )
-    return _around_singular(solver, a, b, zero_pivots.any(-1))
+    return _around_singular(solver, a, b, ~pivots.all(-1))
 
 
 def _solution_shape(a: Shape, b: Shape, **_: Any) -> Shape:
@@ -105,6 +135,16 @@ substituted = primitive(
 _inverse = matrix_op("Inverse", np.linalg.inv, arity=1)
 
 
+def with_adjoint(call: Call, a: Array, b: Array, **attrs: Any) -> Array:
+    """Solve with the adjoint of `a`, by conjugating whichever side is smaller."""
+    if a.dtype.kind == "c" and a.size > 2 * b.size:
+        return conj(call(a.mT, conj(b), **attrs))
+    return call(adjoint(a), b, **attrs)
+
+
+_adjoint_substituted = functools.partial(with_adjoint, substituted)
+
+
 def _system(name: str, call: Call, a: Array, b: Array, **attrs: Any) -> Array:
     b = as_float(b)
     if b.ndim == 0 or b.shape[-min(b.ndim, 2)] != a.shape[-1]:
@@ -113,7 +153,7 @@ def _system(name: str, call: Call, a: Array, b: Array, **attrs: Any) -> Array:
             "row of the first; give a stack of vectors as b[..., None]."
         )
     if b.ndim == 1:
-        return call(a, b[:, None], strict=True, **attrs)[..., 0]
+        return call(a, b.reshape(len(b), 1), strict=True, **attrs).reshape(a.shape[:-1])
     if a.ndim == 2 and b.ndim > 2:
         return _as_one_system(call, a, b, strict=True, **attrs)
     return call(a, b, strict=True, **attrs)
@@ -138,11 +178,10 @@ def solve_triangular(
     a = matrices(a, "solve_triangular")
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f"solve_triangular got trans={trans!r}. Use 0, 1, 2, 'N', 'T' or 'C'.")
-    if trans not in (0, "N"):
-        a, lower = a.mT if trans in (1, "T") else adjoint(a), not lower
-    if unit_diagonal:
-        a = select(on_diagonal(a), 1, a)
-    return _system("solve_triangular", substituted, a, b, lower=bool(lower))
+    settings = {"lower": bool(lower) == (trans in (0, "N")), "unit": bool(unit_diagonal)}
+    if trans in (2, "C"):
+        return _system("solve_triangular", _adjoint_substituted, a, b, **settings)
+    return _system("solve_triangular", substituted, a if trans in (0, "N") else a.mT, b, **settings)
 
 
 def cho_factor(
@@ -161,13 +200,14 @@ def cho_solve(
             f"cho_solve got a {type(c_and_lower).__name__} where it needs a pair. Write "
             "cho_solve(cho_factor(a), b)."
         )
-    factor, b = matrices(c_and_lower[0], "cho_solve"), operand(b)
-    factor = factor if c_and_lower[1] else adjoint(factor)
-    halfway = _system(
-        "cho_solve", substituted, factor, b[:, None] if b.ndim == 1 else b, lower=True
-    )
-    x = _system("cho_solve", substituted, adjoint(factor), halfway, lower=False)
-    return x[..., 0] if b.ndim == 1 else x
+    calls: list[Call] = [substituted, _adjoint_substituted]
+    first, second = calls if c_and_lower[1] else reversed(calls)
+
+    def there_and_back(factor: Array, b: Array, strict: bool) -> Array:
+        halfway = first(factor, b, lower=True, strict=strict)
+        return second(factor, halfway, lower=False, strict=strict)
+
+    return _system("cho_solve", there_and_back, matrices(c_and_lower[0], "cho_solve"), b)
 
 
 @implements(np.linalg.inv)

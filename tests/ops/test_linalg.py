@@ -106,6 +106,16 @@ def test_determinants_of_a_mixed_stack():
     assert_close(gradient(linalg.det)(a), np.conj([cofactors(each) for each in a]))
 
 
+@pytest.mark.parametrize("n", [3, 4, 5])
+def test_a_long_stack_of_determinants_is_as_accurate_as_a_short_one(n):
+    a = normal(8200, n, n)
+    a[-2] = np.outer(normal(n), normal(n, seed=1)) + 1e-4 * a[-2]  # its minors nearly cancel
+    a[-1, 0] = 0
+    for i, got in zip([0, -2, -1], gradient(linalg.det)(a)[[0, -2, -1]], strict=True):
+        expected = cofactors(a[i])
+        np.testing.assert_allclose(got, expected, 0, 1e-10 * np.abs(expected).max())
+
+
 @pytest.mark.parametrize("n", [3, 4, 8])
 def test_cofactors_outlive_a_determinant_that_underflows(n):
     a, scale = normal(n, n), 10.0 ** (-290 / (n - 1))
@@ -286,7 +296,14 @@ def test_the_upper_triangle_is_never_read(f):
     assert not np.triu(got, 1).any()
 
 
-@pytest.mark.parametrize(("n", "columns"), [(1, 1), (5, 200), (70, 1), (70, 90)])
+@pytest.mark.parametrize(("n", "columns"), [(3, 2), (20, 1), (4, 17)])
+def test_a_long_stack_of_triangles(n, columns):
+    a, b = normal(150, 2, n, n) / n + 2 * np.eye(n), normal(2, n, columns)
+    for lower, part in ((True, np.tril), (False, np.triu)):
+        assert_close(gt.linalg.solve_triangular(a, b, lower=lower), linalg.solve(part(a), b), 1e-12)
+
+
+@pytest.mark.parametrize(("n", "columns"), [(1, 1), (5, 200), (70, 1), (70, 130)])
 def test_triangular_solves_match_scipy(n, columns):
     a, b = (normal(n, n) + 1j * normal(n, n, seed=1)) / n + np.eye(n), normal(n, columns)
     for options in itertools.product("NTC", (False, True), (False, True)):
