@@ -1,7 +1,7 @@
 """Discrete Fourier transforms: three linear ops along one axis, and `np.fft` in terms of them."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements, refuse
-from gradtape.ops.values import operand, zeros
+from gradtape.ops.values import zeros
 
 # A transform's adjoint is its inverse with the factor 1 / n on the other side.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
@@ -45,12 +46,16 @@ real_forward = _transform_op("RealFFT", np.fft.rfft, lambda n: n // 2 + 1)
 real_inverse = _transform_op("InverseRealFFT", np.fft.irfft, lambda n: n, is_real=True)
 
 
-def resized(x: Array, length: int, axis: int) -> Array:
-    """`x` cut off, or padded with zeros, to a length along an axis."""
+def _cut(x: Array, length: int, axis: int) -> Array:
+    """Cutting off is an op of its own, so that what it drops is known to be discarded."""
+    return x[(*[slice(None)] * axis, slice(length))] if length < x.shape[axis] else x
+
+
+def _padded(x: Array, length: int, axis: int) -> Array:
     missing = length - x.shape[axis]
-    if missing > 0:
-        return np.concatenate([x, zeros(_with_length(x.shape, axis, missing), x.dtype)], axis)
-    return x[(*[slice(None)] * axis, slice(length))] if missing else x
+    if not missing:
+        return x
+    return np.concatenate([x, zeros(_with_length(x.shape, axis, missing), x.dtype)], axis)
 
 
 def _checked(norm: str | None) -> str:
@@ -59,24 +64,23 @@ def _checked(norm: str | None) -> str:
     return norm or "backward"
 
 
-def _along(op: Any, a: Array, n: int | None, axis: int, norm: str | None, out: None) -> Array:
-    refuse(out=out)
-    a = operand(a)
+def _step(op: Any, a: Array, n: int | None, axis: int) -> tuple[int, int, int]:
+    """A transform's number of points, the entries that it reads, and its axis from the front."""
     axis = normalize_axis_index(axis, a.ndim)
     if n is None:
         n = 2 * (a.shape[axis] - 1) if op is real_inverse else a.shape[axis]
     if operator.index(n) < 1:
         raise ValueError(f"An FFT of the shape {a.shape} got {n} points. It needs at least one.")
-    # Cutting off is an op of its own, so that what it drops is known to be discarded.
-    length = n // 2 + 1 if op is real_inverse else n
-    return op(resized(a, length, axis), n=int(n), axis=axis, norm=_checked(norm))
+    return int(n), int(n // 2 + 1 if op is real_inverse else n), axis
 
 
-def _over(
-    last: Any, others: Any, a: Array, s: Any, axes: Any, norm: str | None, out: None
-) -> Array:
+def _along(op: Any, a: Array, n: int | None, axis: int, norm: str | None) -> Array:
+    n, length, axis = _step(op, a, n, axis)
+    return op(_padded(_cut(a, length, axis), length, axis), n=n, axis=axis, norm=_checked(norm))
+
+
+def _over(last: Any, others: Any, a: Array, s: Any, axes: Any, norm: str | None) -> Array:
     """One transform along the last of the axes, and another along the rest."""
-    a = operand(a)
     if axes is None:
         axes = range(-(a.ndim if s is None else len(s)), 0)
     lengths = [None] * len(axes) if s is None else list(s)
@@ -86,8 +90,11 @@ def _over(
         (last if i == len(axes) - 1 else others, a.shape[axis] if n == -1 else n, axis)
         for i, (n, axis) in enumerate(zip(lengths, axes, strict=True))
     ]
+    if s is not None and len({normalize_axis_index(axis, a.ndim) for axis in axes}) == len(axes):
+        for op, n, axis in steps:  # cut first, so that nothing is transformed only to be dropped
+            a = _cut(a, *_step(op, a, n, axis)[1:])
     for op, n, axis in steps if last is real_inverse else reversed(steps):
-        a = _along(op, a, n, axis, norm, out)
+        a = _along(op, a, n, axis, norm)
     return a
 
 
@@ -95,9 +102,13 @@ def _one_axis(function: Any, op: Any, summary: str) -> Callable[..., Any]:
     def transform(
         a: Array, n: int | None = None, axis: int = -1, norm: str | None = None, out: None = None
     ) -> Array:
-        if function in (np.fft.hfft, np.fft.ihfft):  # a real transform, with time reversed
+        refuse(out=out)
+        a = op_input(a)
+        if function is np.fft.hfft:  # these two are the real transforms, with time reversed
+            a = conj(_cut(a, *_step(op, a, n, axis)[1:]))
+        if function in (np.fft.hfft, np.fft.ihfft):
             norm = OPPOSITE_NORM[_checked(norm)]
-        result = _along(op, conj(operand(a)) if function is np.fft.hfft else a, n, axis, norm, out)
+        result = _along(op, a, n, axis, norm)
         return conj(result) if function is np.fft.ihfft else result
 
     return _published(function, transform, f"{summary}, along one axis.")
@@ -107,7 +118,8 @@ def _many_axes(function: Any, last: Any, others: Any, default: Any, summary: str
     def transform(
         a: Array, s: Any = None, axes: Any = default, norm: str | None = None, out: None = None
     ) -> Array:
-        return _over(last, others, a, s, axes, norm, out)
+        refuse(out=out)
+        return _over(last, others, op_input(a), s, axes, norm)
 
     return _published(function, transform, f"{summary}, over {'two' if default else 'all'} axes.")
 
@@ -131,9 +143,9 @@ _one_axis(np.fft.hfft, real_inverse, "The real spectrum of a Hermitian signal, f
 _one_axis(np.fft.ihfft, real_forward, "Half of a Hermitian signal, from its real spectrum")
 
 
-def _rolled_by_half(x: Array, axes: int | Sequence[int] | None, direction: int) -> Array:
-    x = operand(x)
-    chosen = tuple(range(x.ndim)) if axes is None else tuple(np.atleast_1d(axes).tolist())
+def _rolled_by_half(x: Array, axes: Any, direction: int) -> Array:
+    x = op_input(x)
+    chosen = tuple(range(x.ndim) if axes is None else axes if np.iterable(axes) else [axes])
     return np.roll(x, [direction * (x.shape[axis] // 2) for axis in chosen], chosen)
 
 
