@@ -1,6 +1,6 @@
 """Polynomials, as vectors of coefficients with the highest power first.
 
-Unlike NumPy's, these never drop a leading coefficient for being zero: it has a gradient too.
+Unlike NumPy's, these never drop a tensor's leading coefficient for being zero: it has a gradient.
 """
 
 import operator
@@ -66,10 +66,18 @@ def polysub(a1: Array, a2: Array) -> Array:
     return operator.sub(*_aligned(a1, a2))
 
 
+def _trimmed(p: Array) -> Array:
+    """Plain coefficients without their leading zeros, or with one if all are zero."""
+    p = _coefficients(p)
+    if isinstance(p, np.ndarray) and p.ndim == 1:
+        return np.trim_zeros(p, "f") if p.any() else np.zeros(1, p.dtype)
+    return p
+
+
 @implements(np.polymul)
 def polymul(a1: Array, a2: Array) -> Array:
     """The product of two polynomials."""
-    return convolve(a1, a2)
+    return convolve(_trimmed(a1), _trimmed(a2))
 
 
 @implements(np.polydiv)

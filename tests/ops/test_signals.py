@@ -72,6 +72,8 @@ def test_polynomials_match_numpy():
         ("polyval", [1, 2, 3], 2),
         ("polyval", [], x),
         ("polyadd", 1, [1, 2]),
+        ("polymul", [0, 0, 1, 0], [0, 3, 4]),
+        ("polymul", [0, 0], [3, 4]),
         ("polydiv", [1, 2], [1, 2, 3]),
         ("polydiv", [1, 2], 2),
         ("polyder", [1, 2], 3),
