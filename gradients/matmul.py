@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gradtape.gradients.registry import builtin_rule
-from gradtape.ops.elementwise import conj
+from gradtape.ops.elementwise import conj, multiply
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
@@ -22,7 +22,7 @@ def matmul_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, Array]:
 
 def _by_left(grad: Array, b: Array, a_rank: int) -> Array:
     if b.ndim == 1:
-        return grad[..., None] * b
+        return multiply(grad[..., None], b)
     if a_rank == 1 and b.ndim > 2:
         return product(b, grad[..., None])[..., 0]
     return product(grad, b.mT)
@@ -30,7 +30,7 @@ def _by_left(grad: Array, b: Array, a_rank: int) -> Array:
 
 def _by_right(grad: Array, a: Array, b: Array) -> Array:
     if a.ndim == 1:
-        return a * grad if b.ndim == 1 else a[:, None] * grad[..., None, :]
+        return multiply(a, grad) if b.ndim == 1 else multiply(a[:, None], grad[..., None, :])
     if a.ndim > 2 and b.ndim <= 2:
         # One product over all the rows sums over the batch as it goes.
         rows = math.prod(a.shape[:-1])

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtape.ops.elementwise import multiply
+from gradtape.ops.elementwise import conj, multiply
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements, refuse
-from gradtape.ops.products import LONG_VECTOR, arranged
+from gradtape.ops.products import arranged, conjugate_dot
 from gradtape.ops.values import cast, operand
 
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"  # in NumPy's order
+_LONG = 16  # from this length on, a stack of dot products is fastest as a `matmul`
 Labels = tuple[int, ...]  # one for each axis; those that "..." stands for are negative
 
 
@@ -118,7 +119,7 @@ def _contraction(
         return _Layout(tuple(order), tuple(shape))
 
     depth = math.prod([lengths[label] for label in inner])
-    by_matmul = bool((rows and columns) or (inner and (rows or columns or depth >= LONG_VECTOR)))
+    by_matmul = bool((rows and columns) or (inner and (rows or columns or depth >= _LONG)))
     if by_matmul:
         leading = [[label] for label in stack]
         left, right = layout(a, [*leading, rows, inner]), layout(b, [*leading, inner, columns])
@@ -224,3 +225,21 @@ def einsum(
         x = product(a, b) if by_matmul else _summed(multiply(a, b), summed)
         arrays.append(arranged(x, (), shape))
     return arranged(arrays[0], *plan.result)
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Array, x2: Array, /, *, axis: int = -1, keepdims: bool = False) -> Array:
+    """The dot products of vectors along an axis, with the first conjugated."""
+    a, b = operand(x1), operand(x2)
+    if axis != -1:
+        a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    if a.ndim == 0 or a.shape[-1:] != b.shape[-1:]:
+        raise ValueError(
+            f"vecdot got the shapes {np.shape(x1)} and {np.shape(x2)}. They must be equally long "
+            f"along axis {axis}."
+        )
+    if a.dtype.kind == "c" and a.shape == b.shape:
+        total = conjugate_dot(a, b)
+    else:
+        total = einsum("...i,...i", conj(a), b)
+    return np.expand_dims(total, axis) if keepdims else total

@@ -14,10 +14,9 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import conj, multiply
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.values import operand, zeros
-
-LONG_VECTOR = 16  # from this length on, a stack of dot products is fastest as a `matmul`
 
 
 def arranged(x: Array, order: Sequence[int], shape: Shape | None = None) -> Array:
@@ -50,17 +49,27 @@ def dot(a: Array, b: Array, out: None = None) -> Array:
     a, b = operand(a), operand(b)
     if a.ndim == 0 or b.ndim == 0:
         return multiply(a, b)
-    # Long vectors go the way of matrices, whose gradients reuse buffers.
-    long_vectors = a.ndim == b.ndim == 1 and a.nbytes >= buffers.LARGE
-    if b.ndim <= 2 and a.shape[-1] == b.shape[0] and not long_vectors:
+    if b.ndim <= 2 and a.shape[-1] == b.shape[0]:
         return product(a, b)
     return _contract("dot", a, b, (a.ndim - 1,), (max(b.ndim - 2, 0),))
+
+
+# For complex vectors, where conjugating first would cost several more passes than the product.
+conjugate_dot = primitive(
+    "ConjugateDot",
+    np.vecdot,
+    kind="multilinear",
+    arity=2,
+    batch=broadcasting(1, 1),
+    shape=lambda a, b: np.broadcast_shapes(a[:-1], b[:-1]),
+)
 
 
 @implements(np.vdot)
 def vdot(a: Array, b: Array, /) -> Array:
     """The dot product of the flattened arrays, with the first one conjugated."""
-    return dot(conj(np.ravel(operand(a))), np.ravel(operand(b)))
+    a, b = np.ravel(op_input(a)), np.ravel(op_input(b))
+    return conjugate_dot(a, b) if a.dtype.kind == "c" and a.shape == b.shape else dot(a, b)
 
 
 @implements(np.inner)
@@ -98,28 +107,6 @@ def tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
         axes = range(-operator.index(axes), 0), range(axes)
     a_axes, b_axes = map(normalize_axis_tuple, axes, (a.ndim, b.ndim))
     return _contract("tensordot", a, b, a_axes, b_axes)
-
-
-@implements(np.vecdot, np.linalg.vecdot)
-def vecdot(x1: Array, x2: Array, /, *, axis: int = -1, keepdims: bool = False) -> Array:
-    """The dot products of vectors along an axis, with the first conjugated."""
-    a, b = operand(x1), operand(x2)
-    if axis != -1:
-        a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
-    if a.ndim == 0 or a.shape[-1:] != b.shape[-1:]:
-        raise ValueError(
-            f"vecdot got the shapes {np.shape(x1)} and {np.shape(x2)}. They must be equally long "
-            f"along axis {axis}."
-        )
-    if b.ndim == 1:
-        total = product(conj(a), b)
-    elif a.shape[-1] >= LONG_VECTOR:
-        total = product(np.expand_dims(conj(a), -2), np.expand_dims(b, -1))
-        total = total.reshape(total.shape[:-2])
-    else:
-        terms = multiply(conj(a), b)
-        total = np.sum(terms, -1, terms.dtype)
-    return np.expand_dims(total, axis) if keepdims else total
 
 
 def matvec(x1: Array, x2: Array, /) -> Array:
