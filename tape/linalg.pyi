@@ -2,6 +2,7 @@
 # ruff: noqa: I001
 import gradtape.ops.decompositions
 import gradtape.ops.determinants
+import gradtape.ops.einsum
 import gradtape.ops.least_squares
 import gradtape.ops.matmul
 import gradtape.ops.matrices
@@ -46,5 +47,5 @@ tensordot = gradtape.ops.products.tensordot
 tensorinv = gradtape.ops.solvers.tensorinv
 tensorsolve = gradtape.ops.solvers.tensorsolve
 trace = gradtape.ops.matrices.trace
-vecdot = gradtape.ops.products.vecdot
+vecdot = gradtape.ops.einsum.vecdot
 vector_norm = gradtape.ops.norms.vector_norm

@@ -341,7 +341,7 @@ unwrap = gradtape.ops.ufuncs.unwrap
 vander = gradtape.ops.polynomials.vander
 var = gradtape.ops.statistics.var
 vdot = gradtape.ops.products.vdot
-vecdot = gradtape.ops.products.vecdot
+vecdot = gradtape.ops.einsum.vecdot
 vecmat: typing.Callable[..., typing.Any]
 vsplit = gradtape.ops.joining.vsplit
 vstack = gradtape.ops.joining.vstack
