@@ -179,3 +179,15 @@ def test_max_norm_scales_all_gradients_together(is_native, compile_step):
         with pytest.raises(ValueError, match="max_norm"):
             step(bad)
     assert_close([a, b], [np.full(25, -1.2), np.float32(-8)])
+
+
+def test_an_update_of_ones_own_is_compiled_in_a_hot_loop():
+    found, optimizer = [], Copying(0.1)
+    for each in (optimizer, gt.optim.AdamW(0.1)):
+        found.append(v := gt.Variable([1.0, 2.0]))
+        for _ in range(14):
+            with gt.GradientTape() as tape:
+                loss = np.sum(np.sin(v * v))
+            each.apply_gradients([(tape.gradient(loss, v), v)])
+    assert_close(*found, rtol=1e-12)
+    assert [step.replays > 0 for step in optimizer._compiled.values()] == [True]
