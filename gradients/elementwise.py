@@ -14,6 +14,7 @@ from gradtape.ops.elementwise import conj, sech_squared, select
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.slopes import power_term
+from gradtape.ops.values import stop_gradient
 
 # The sweep sums over broadcast axes and restores dtypes, so no formula has to.
 derivative("Identity", lambda grad: grad)
@@ -68,7 +69,8 @@ def _power_by_base(grad: Array, x: Array, y: Array) -> Array:
 def _power_by_exponent(grad: Array, x: Array, y: Array, out: Array) -> Array:
     if isinstance(x, int | float) and x > 0:
         return grad * math.log(x) * out
-    return grad * power_term((x != 0) | (y != 0), x, y, logs=1)  # at 0**0 it is taken to be 0
+    # At 0**0 it is taken to be 0.
+    return grad * power_term((x != 0) | (y != 0), x, y, stop_gradient(out), logs=1)
 
 
 derivative("Power", _power_by_base, _power_by_exponent)

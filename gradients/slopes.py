@@ -45,6 +45,7 @@ derivative(
     lambda grad, y, z, *, logs: grad * power_term(1, y, z, logs=logs),
     _power_term_by_base,
     lambda grad, x, y, z, *, logs: grad * power_term(x, y, z, logs=logs + 1),
+    None,
 )
 
 derivative("Sinc", lambda grad, x, *, order: grad * sinc_derivative(x, order=order + 1))

@@ -14,7 +14,12 @@ from gradtape.ops.op import Array
 def _arcsin_slope(x: Array) -> Array:
     if x.dtype.kind == "c":
         # Subtracting keeps the sign of a zero imaginary part, which picks the side of the cut.
-        return 1 / np.sqrt(-(x - 1)) / np.sqrt(x - -1)
+        left, right = -(x - 1), x - -1
+        with np.errstate(all="ignore"):
+            product = left * right
+        if np.isfinite(product).all():  # then one root will do, and they are slow
+            return 1 / np.sqrt(product)
+        return 1 / np.sqrt(left) / np.sqrt(right)
     return 1 / np.sqrt((1 - x) * (1 + x))
 
 
@@ -63,10 +68,10 @@ direction = formula_op("Direction", _direction, arity=2)
 turning = formula_op("Turning", _turning, arity=2)
 
 
-def _power_term(factor: Array, x: Array, y: Array, logs: int) -> Array:
+def _power_term(factor: Array, x: Array, y: Array, power: Array = None, *, logs: int) -> Array:
     x = np.asarray(x, np.result_type(factor, x, y, 1.0))
     with np.errstate(all="ignore"):
-        term = factor * x**y
+        term = factor * (x**y if power is None else power)
         if np.isinf(term).any():  # a tiny factor may bring back a power that overflowed
             term = np.where(
                 np.isinf(term) & (abs(x) > 0) & (abs(x) < 1), factor * x ** (y + 1) / x, term
@@ -79,7 +84,7 @@ def _power_term(factor: Array, x: Array, y: Array, logs: int) -> Array:
 
 
 # factor * x**y * log(x)**logs, and 0 where the factor is. Every derivative of x**y is a sum of
-# such terms, and none of them is 0 * inf.
+# such terms, and none of them is 0 * inf. A fourth input, with no gradient, may supply x**y.
 power_term = formula_op("PowerTerm", _power_term)
 
 
