@@ -30,8 +30,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     check.add_argument("--forward", action="store_true", help="check forward mode too")
     options = parser.parse_args(argv)
 
-    for name in dir(gt):  # some ops are defined on first use
-        dir(getattr(gt, name))
     if options.command == "ops":
         _print_table([("op", "kind", "gradient"), *gt.list_ops()])
         return 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.graph.last_update import Update, last_update
 from gradtape.graph.reads import Read, Reads
 from gradtape.graph.signature import Call
 from gradtape.graph.source import Source
@@ -45,7 +46,10 @@ class Step:
         self.state, self.changed = state, state.compiled()
         leaves = nest.flatten(result)
         computed = list(filter(_is_computed, leaves))
-        trace.graph.outputs = [*map(trace.value_of, computed), *trace.writes.values()]
+        results = list(map(trace.value_of, computed))
+        update = last_update(trace.updates, trace.graph, trace.writes, results)
+        writes = {v: x for v, x in trace.writes.items() if not (update and v in update.writes)}
+        trace.graph.outputs = [*results, *writes.values(), *(update.operands if update else ())]
         examples = [*call.values, *[x.value for x in floats], *[x._value for x in trace.reads]]
         self.program = program_for(trace.graph, examples)
 
@@ -53,7 +57,8 @@ class Step:
         if rivals:
             source.add("if call.is_among({}): return {}({})", rivals, _met_rival, self.program)
         self._write_run(source, trace, call, floats)
-        self._write_outputs(source, trace, computed, call.gives_arrays(bool(trace.reads)))
+        self._write_outputs(source, computed, len(writes), call.gives_arrays(bool(trace.reads)))
+        self._write_assignments(source, len(computed), list(writes), update)
         outputs = itertools.count()
         names = [f"y{next(outputs)}" if _is_computed(x) else source.name(x) for x in leaves]
         source.add(
@@ -86,11 +91,11 @@ class Step:
                     source.add(f"y{i} = {{}}(y{i}, {outside})", _apart_from)
 
     def _write_outputs(
-        self, source: Source, trace: Trace, computed: list[Any], gives_arrays: bool
+        self, source: Source, computed: list[Any], writes: int, gives_arrays: bool
     ) -> None:
-        """Turn each output into what the function gave in its place, and assign the variables."""
+        """Turn each output into what the function gave in its place."""
         outputs = self.program.graph.outputs
-        for i, leaf in itertools.zip_longest(range(len(outputs)), computed):
+        for i, leaf in itertools.zip_longest(range(len(computed) + writes), computed):
             if type(leaf) is Number:
                 source.add(f"y{i} = {{}}(y{i}).item()", np.asarray)
             elif type(leaf) is np.ndarray:
@@ -106,9 +111,17 @@ class Step:
                 source.add(f"y{i} = {{}}(y{i})", as_array)
             elif outputs[i].nbytes < buffers.LARGE:  # a small array is to serve again
                 source.add(f"y{i} = y{i}.copy()" if outputs[i].shape else f"y{i} = y{i}[()]")
-        if trace.writes:
-            snapshots = ", ".join([f"y{i}" for i in range(len(computed), len(outputs))])
-            source.add(f"{{}}({{}}, [{snapshots}])", _assign_all, list(trace.writes))
+
+    def _write_assignments(
+        self, source: Source, start: int, variables: list[Variable], update: Update | None
+    ) -> None:
+        names = [f"y{i}" for i in range(start, len(self.program.graph.outputs))]
+        snapshots, operands = ", ".join(names[: len(variables)]), ", ".join(names[len(variables) :])
+        if update:
+            job = f"{source.name(functools.partial)}({{}}, {{}}, [{snapshots}])"
+            source.add(f"{{}}([{operands}], {job})", update.run, _assign_all, variables)
+        elif variables:
+            source.add(f"{{}}({{}}, [{snapshots}])", _assign_all, variables)
 
 
 def _spelt_out(source: Source, names: Any, depth: int = 0) -> str:

@@ -1,7 +1,7 @@
 """`Trace`: the listener that writes down a graph while the ops really run."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from gradtape.foreign_rules import NoExits
 from gradtape.gradients.registry import OPAQUE_RULE
 from gradtape.graph.graph import Graph, Node, Value
+from gradtape.graph.last_update import Update
 from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import apply, hand_to
 from gradtape.ops.float_errors import errors_are_wanted
@@ -39,6 +40,7 @@ class Trace(Listener):
         self.reads: list[Variable] = []  # their values are the last inputs, in this order
         self.first_reads: dict[Variable, int] = {}  # the id of the value that each had
         self.writes: dict[Variable, Value] = {}
+        self.updates: list[Update] = []
         self.stateful_results: list[tuple[Op, tuple[Any, ...]]] = []
         self.doubt: str | None = None  # why the graph may not stand for another call
         self._values: dict[Any, Value] = {}  # by tensor id; Python numbers by their text
@@ -137,6 +139,23 @@ class Trace(Listener):
             self.doubt = "it creates a variable"
         self.writes[variable] = self.value_of(snapshot)
         return None
+
+    def update(
+        self,
+        variables: list[Variable],
+        operands: list[Array],
+        assign: Callable[[], None],
+        in_place: Callable[..., None],
+    ) -> None:
+        """Have `assign` change some variables. `in_place` would do the same; see `Update`."""
+        is_first = self.writes.keys().isdisjoint(variables)
+        assign()
+        if is_first:
+            values, writes = (
+                list(map(self.value_of, operands)),
+                {x: self.writes[x] for x in variables},
+            )
+            self.updates.append(Update(in_place, values, writes, len(self.graph.nodes)))
 
     def as_number(self, tensor: Tensor) -> Any:
         others = [each for each in current().listeners if each is not self]

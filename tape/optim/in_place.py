@@ -38,35 +38,37 @@ class InPlaceSteps:
         formulas: list[Formula],
         variables: list[Variable],
         slots: list[Collection[Variable]],
-        gradients: list[Array],
-        numbers: tuple[Array, Array],
         counter: Variable,
+        operands: Sequence[Array],
+        also: Job | None = None,
     ) -> None:
         """Update each variable with its slots and add 1 to the counter, or do none of it.
 
-        `numbers` are the learning rate, and a factor for the gradients.
+        `operands` are the learning rate, a factor for the gradients, and the gradients. `also` is
+        the rest of a compiled step.
         """
-        may_compile = settings.hot_tapes and settings.native
+        numbers, gradients = operands[:2], list(map(np.asarray, operands[2:]))
+        may_compile = settings.native and (settings.hot_tapes or also is not None)
         # Machine code knows a dtype by its address. A batch keeps alive all that has an id here.
         parts = chain((counter,), *slots, map(_dtype_of, gradients))
         signature = may_compile, formulas, *map(_layout_of, gradients), *map(id, parts)
         known, batch = self._batches.get(key := tuple(map(id, variables)), (None, None))
         if batch is None or signature != known:
             updates = list(map(_Update, formulas, variables, slots, gradients))
-            is_final = not may_compile or self._compile_recurring(updates)
+            is_final = not may_compile or self._compile_recurring(updates, at_once=bool(also))
             batch = _Batch(updates, counter, self._kernels if may_compile else {})
             _remember(self._batches, key, (signature if is_final else None, batch), _BATCHES)
-        prepare = functools.partial(batch.jobs, gradients, numbers)
+        prepare = functools.partial(batch.jobs, gradients, numbers, also)
         holding(batch.locks, overwrite, batch.variables, prepare, len(batch.locks))
 
-    def _compile_recurring(self, updates: list["_Update"]) -> bool:
+    def _compile_recurring(self, updates: list["_Update"], at_once: bool) -> bool:
         """Count a step for each form, compile those that have had enough, and tell if all have."""
         enough = 2 if sum([each.grad.size for each in updates]) >= _LARGE_MODEL else REPEATS
         examples = {each.form: each for each in updates}
         for form in examples.keys() - self._kernels.keys():
             count = self._sightings.get(form, 0) + 1
             _remember(self._sightings, form, count, _FORMS)
-            if count >= enough:
+            if at_once or count >= enough:
                 _remember(self._kernels, form, examples[form].compiled(), _FORMS)
         return examples.keys() <= self._kernels.keys()
 
@@ -131,7 +133,9 @@ class _Batch:
             else:
                 self._plain.append((update.formula, pick))
 
-    def jobs(self, gradients: list[Array], numbers: Any, arrays: list[Array]) -> list[Job]:
+    def jobs(
+        self, gradients: list[Array], numbers: Any, also: Job | None, arrays: list[Array]
+    ) -> list[Job]:
         """The jobs of one step."""
         operands = [*arrays, *gradients, *[each.type(x) for each in self._dtypes for x in numbers]]
         jobs: list[Job] = [functools.partial(arrays[0].fill, arrays[0].item() + 1)]
@@ -141,7 +145,7 @@ class _Batch:
         if self._kernels:
             inputs = [pick(operands) for pick in self._picks]
             jobs.append(self._kernels[0].job(self._kernels, inputs))
-        return jobs
+        return [*jobs, also] if also else jobs
 
 
 # A function, its arguments, and where its results go. The one call that writes them uses the

@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from gradtape.graph.hot import hot_tapes
+from gradtape.graph.last_update import tracing_alone
 from gradtape.ops.dispatch import apply
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overwriting import may_overwrite
@@ -159,17 +161,33 @@ class _BuiltIn(Optimizer):
         return apply(chosen.op, (value, grad, rate, *slots), chosen.settings)  # type: ignore[no-any-return]
 
     def _step(self, gradients: dict[Variable, Array], rate: Array, factor: Array) -> None:
-        if type(self).update is not _BuiltIn.update or not may_overwrite():
-            return super()._step(gradients, rate, factor)
-        variables = list(gradients)
+        assign = functools.partial(super()._step, gradients, rate, factor)
+        if type(self).update is not _BuiltIn.update:
+            return assign()
+        variables, is_eager = list(gradients), may_overwrite()
+        trace: Any = None if is_eager else tracing_alone()
+        if not (is_eager or (trace and sum([x.size for x in variables]) > _SMALL_MODEL)):
+            return assign()
         formulas = self._formulas(variables)
         slots: list[Collection[Variable]] = [
             () if chosen.op is DESCENT else (self.slots.get(each) or self.slots_of(each)).values()
             for each, chosen in zip(variables, formulas, strict=True)
         ]
-        arrays = [np.asarray(x._value) if isinstance(x, Tensor) else x for x in gradients.values()]
-        numbers = rate._value, 1.0 if factor is None else unwrap(factor)
-        return self._in_place.take(formulas, variables, slots, arrays, numbers, self.step)
+        operands = [rate, 1.0 if factor is None else factor, *gradients.values()]
+        take = functools.partial(self._in_place.take, formulas, variables, slots, self.step)
+        if is_eager:
+            return take(list(map(unwrap, operands)))
+        finish = functools.partial(self._finish_replay, variables, take)
+        return trace.update([*variables, *chain(*slots), self.step], operands, assign, finish)  # type: ignore[no-any-return]
+
+    def _finish_replay(
+        self, variables: list[Variable], take: Any, operands: list[Array], also: Callable[[], None]
+    ) -> None:
+        if may_overwrite():
+            return take(operands, also)  # type: ignore[no-any-return]
+        rate, factor, *gradients = map(as_tensor, operands)  # an outer call may have to undo this
+        also()
+        return super()._step(dict(zip(variables, gradients, strict=True)), rate, factor)
 
 
 def _as_dtype(x: Array, dtype: np.dtype[Any]) -> Array:
