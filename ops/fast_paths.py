@@ -4,12 +4,12 @@ On small arrays one more Python call costs as much as the kernel, so these make 
 """
 
 from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 
 from gradtape.ops.buffers import LARGE
+from gradtape.ops.costs import slow_from
 from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.listeners import OPEN, current
 from gradtape.ops.op import Attrs, Op
@@ -18,7 +18,6 @@ from gradtape.ops.tensor import NO_ID, Tensor, next_id
 Runs = Callable[[Op, Sequence[Any], Attrs], Any]
 
 SCALARS = frozenset({bool, int, float, np.float32, np.float64, np.int64})
-COSTLY_UFUNCS = {np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh, np.cosh}
 _FLOATS = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
 _READY = frozenset({*PLAIN_TENSORS, float})
 _TINY = 512  # bytes of a caller's array, up to which it is quicker to copy than to ask who needs it
@@ -27,12 +26,7 @@ _new = object.__new__
 
 def _light_up_to(op: Op) -> int:
     """The bytes of an input below which an op's plain kernel is the best, whatever else it has."""
-    if op.kind == "linear" or op.name in ("Identity", "StopGradient", "Assign"):
-        return LARGE // 2
-    if op.kernel in COSTLY_UFUNCS or op.name == "MatMul":
-        return 4096
-    is_one_call = isinstance(op.kernel, np.ufunc | BuiltinFunctionType) or op.name == "Relu"
-    return LARGE // 4 if is_one_call else 0
+    return int(min(4 * slow_from(op), LARGE // 2))
 
 
 def _is_tiny_array(x: Any) -> bool:

@@ -17,8 +17,8 @@ import numpy as np
 from gradtape.graph.graph import Graph, Mismatch, Node, Value
 from gradtape.graph.native.instructions import is_native
 from gradtape.graph.native.runner import Runner
+from gradtape.ops.costs import slow_from
 from gradtape.ops.dispatch import HOT_KERNELS
-from gradtape.ops.fast_paths import COSTLY_UFUNCS
 from gradtape.ops.float_errors import errors_are_wanted
 from gradtape.ops.op import OPS, Attrs, Op
 from gradtape.ops.tensor import PYTHON_NUMBERS
@@ -97,17 +97,10 @@ def _compiled(op: Op, values: Sequence[Any], attrs: Attrs) -> Runner | None:
 
 def _is_heavy(op: Op, values: Sequence[Any]) -> bool:
     """Whether NumPy takes longer than a call of machine code does, which is some microseconds."""
-    size = max([np.size(x) for x in values], default=0)
     if op.name == "MatMul":
         a, b = values
         return bool(max(a.ndim, b.ndim) > 2 or a.size * math.prod(b.shape[1:]) >= 2**19)
-    if op.name in ("Identity", "Assign", "StopGradient", "Real", "Imag"):
-        return False
-    if op.name in ("Sigmoid", "SechSquared", "Gelu", "GeluSlope", "LogSumExp"):
-        return size > 1
-    if op.kind == "elementwise":
-        return size >= (2**10 if op.kernel in COSTLY_UFUNCS else 2**13)
-    return op.kind != "reduction" or size >= 2**10
+    return bool(max([np.size(x) for x in values], default=0) >= slow_from(op))
 
 
 hot_ops = HotOps()
