@@ -11,6 +11,7 @@ from gradtape.ops.elementwise import formula_op, where
 from gradtape.ops.op import Array, Shape, accepts_all, same_shape
 from gradtape.ops.reductions import as_axes, extreme_kernel, reduced_shape, sum_kernel
 from gradtape.ops.shapes import broadcast_to
+from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import cast, operand, stop_gradient, weak_operand
 
 
@@ -34,7 +35,7 @@ def _sigmoid_slope(x: Array) -> Array:
 
 # Equal to s * (1 - s), which has no correct digits once the sigmoid s rounds to 1.
 sigmoid_slope = formula_op("SigmoidSlope", _sigmoid_slope, arity=1)
-_maximum, _subtract = buffers.pooled(np.maximum), buffers.pooled(np.subtract)
+_maximum = buffers.pooled(np.maximum)
 _relu = primitive(
     "Relu",
     lambda x: np.maximum(x, 0),
@@ -56,52 +57,77 @@ def sigmoid(x: Array) -> Array:
     return _sigmoid_op(real_floats(x, "sigmoid"))
 
 
-def _shifted(x: Array, axis: Shape) -> tuple[Array, Array]:
+# The kernels below also run on tensors, when the compiler traces them to fuse their steps. These
+# four helpers then leave out the shortcuts that NumPy needs, for speed and to save memory.
+
+
+def _sum(x: Array, axis: Shape) -> Array:
+    return x.sum(axis, keepdims=True) if isinstance(x, Tensor) else sum_kernel(x, axis, True)
+
+
+def _max(x: Array, axis: Shape) -> Array:
+    if isinstance(x, Tensor):
+        return x.max(axis, keepdims=True)
+    return extreme_kernel(np.maximum, x, axis, True) if x.size else sum_kernel(x, axis, True)
+
+
+def _dot_along(x: Array, y: Array, axis: Shape) -> Array:
+    is_short_row = axis == (x.ndim - 1,) and x.shape[-1] <= 4096
+    if is_short_row and x.dtype.char != "e" and not isinstance(x, Tensor):
+        return np.vecdot(x, y)[..., None]
+    return _sum(x * y, axis)
+
+
+def _into(scratch: Array, ufunc: np.ufunc, x: Array, *others: Array) -> Array:
+    """A ufunc's result, of the shape of `x`: written over `scratch`, or else in a reused buffer."""
+    if isinstance(x, Tensor):
+        return ufunc(x, *others)
+    if scratch is None:
+        if x.nbytes < buffers.LARGE:
+            return np.asarray(ufunc(x, *others))
+        scratch = buffers.empty(x.shape, np.result_type(x, *others))
+    return ufunc(x, *others, out=scratch)
+
+
+def less_maximum(x: Array, axis: Shape) -> tuple[Array, Array]:
     """`x` less its maximum, so that exp cannot overflow; and that maximum."""
-    top = extreme_kernel(np.maximum, x, axis, True) if x.size else sum_kernel(x, axis, True)
-    shift = top
-    if np.isinf(top).any():
-        # Terms of +inf share all the weight of their row, and a row of -inf stays as it is.
-        x = np.where(top == np.inf, np.where(x == np.inf, 0, -np.inf).astype(x.dtype), x)
-        shift = np.where(np.isinf(top), 0, top)
-    return _subtract(x, shift) if x.nbytes >= buffers.LARGE else np.asarray(x - shift), top
+    top = _max(x, axis)
+    if not isinstance(x, Tensor) and not np.isinf(top).any():
+        return _into(None, np.subtract, x, top), top
+    # Terms of +inf share all the weight of their row, and a row of -inf stays as it is.
+    with np.errstate(invalid="ignore"):
+        return np.where(x == np.inf, 0, x - np.where(top == -np.inf, 0, top)), top
 
 
 def _total(weights: Array, axis: Shape) -> Array:
     if weights.dtype.char == "e":  # a vocabulary can have more words than float16 can count
         return weights.sum(axis, np.float64, keepdims=True)
-    return sum_kernel(weights, axis, True)
+    return _sum(weights, axis)
 
 
-def _log_total(shifted: Array, axis: Shape, scratch: Array = None) -> Array:
+def log_total(shifted: Array, axis: Shape, scratch: Array = None) -> Array:
+    """The logarithm of the sum of the exponentials, with the axes kept."""
     with np.errstate(divide="ignore"):  # a fully masked row has the total 0
-        return np.log(_total(np.exp(shifted, out=scratch), axis)).astype(shifted.dtype, copy=False)
+        logarithm = np.log(_total(_into(scratch, np.exp, shifted), axis))
+    return logarithm if logarithm.dtype == shifted.dtype else logarithm.astype(shifted.dtype)
 
 
 def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
-    shifted, top = _shifted(x, axis)
-    return (_log_total(shifted, axis, shifted) + top).reshape(
-        reduced_shape(x.shape, axis, keepdims)
-    )
+    shifted, top = less_maximum(x, axis)
+    return (log_total(shifted, axis, shifted) + top).reshape(reduced_shape(x.shape, axis, keepdims))
 
 
 def _softmax(x: Array, axis: Shape) -> Array:
-    weights, _ = _shifted(x, axis)
-    np.exp(weights, out=weights)
-    weights /= np.maximum(_total(weights, axis), 1)  # below 1 only if fully masked
+    shifted, _ = less_maximum(x, axis)
+    weights = _into(shifted, np.exp, shifted)
+    weights *= 1 / np.maximum(_total(weights, axis), 1)  # below 1 only if fully masked
     return weights
 
 
 def _log_softmax(x: Array, axis: Shape) -> Array:
-    shifted, _ = _shifted(x, axis)
-    shifted -= np.maximum(_log_total(shifted, axis), 0)
+    shifted, _ = less_maximum(x, axis)
+    shifted -= np.maximum(log_total(shifted, axis), 0)
     return shifted
-
-
-def _dot_along(x: Array, y: Array, axis: Shape) -> Array:
-    if axis == (x.ndim - 1,) and x.dtype.char != "e" and x.shape[-1] <= 4096:
-        return np.vecdot(x, y)[..., None]
-    return sum_kernel(x * y, axis, True)
 
 
 # Where one weight is nearly 1, the gradient of its logit is a difference of nearly equal numbers.
@@ -109,22 +135,18 @@ def _dot_along(x: Array, y: Array, axis: Shape) -> Array:
 
 
 def _softmax_gradient(grad: Array, weights: Array, axis: Shape) -> Array:
-    result = buffers.empty(weights.shape, np.result_type(grad, weights))
-    np.subtract(grad, _dot_along(grad, weights, axis), out=result)
+    result = _into(None, np.subtract, grad, _dot_along(grad, weights, axis))
     result -= _dot_along(result, weights, axis)
     result *= weights
     return result
 
 
 def _log_softmax_gradient(grad: Array, log_weights: Array, axis: Shape) -> Array:
-    dtype = np.result_type(grad, log_weights)
-    weights = np.exp(log_weights, out=buffers.empty(grad.shape, dtype))
-    result = np.multiply(
-        weights, sum_kernel(grad, axis, True), out=buffers.empty(grad.shape, dtype)
-    )
-    np.subtract(grad, result, out=result)
-    if not weights.max(initial=0) < 0.9:
-        weights *= sum_kernel(result, axis, True)
+    weights = _into(None, np.exp, log_weights)
+    shares = _into(None, np.multiply, weights, _sum(grad, axis))
+    result = _into(shares, np.subtract, grad, shares)
+    if isinstance(weights, Tensor) or not weights.max(initial=0) < 0.9:
+        weights *= _sum(result, axis)
         result -= weights
     return result
 
@@ -142,9 +164,9 @@ def _check_labels(logits: Array, labels: Array) -> None:
 def _cross_entropy(logits: Array, labels: Array) -> Array:
     _check_labels(logits, labels)
     axis, classes = (logits.ndim - 1,), logits.shape[-1]
-    shifted, _ = _shifted(logits, axis)
+    shifted, _ = less_maximum(logits, axis)
     chosen = shifted.reshape(-1, classes)[np.arange(labels.size), labels.reshape(-1)]
-    return _log_total(shifted, axis, shifted)[..., 0] - chosen.reshape(labels.shape)
+    return log_total(shifted, axis, shifted)[..., 0] - chosen.reshape(labels.shape)
 
 
 def _batch_cross_entropy(call: Any, inputs: Any, is_batched: Any) -> Array:

@@ -19,6 +19,7 @@ from gradtape.ops.indexing import scatter, split_pieces
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.reductions import reduced_shape
+from gradtape.ops.softmax import less_maximum, log_total
 
 _FLOAT32_ROWS = 4096  # that may be added to a table one by one before rounding shows
 _FEW_PIECES = 8
@@ -143,40 +144,6 @@ def _across_slices(combine: Any, x: Array, axis: Shape, keepdims: bool) -> Array
     return functools.reduce(combine, start + slices).reshape(reduced_shape(x.shape, axis, keepdims))
 
 
-def _shifted(x: Array, axis: Shape) -> tuple[Array, Array, Array]:
-    """`x` less its maximum, that maximum, and the sum of the exponentials."""
-    top = x.max(axis, keepdims=True)
-    # Terms of +inf share all the weight of their row, and a row of -inf stays as it is.
-    shifted = np.where(x == np.inf, 0, x - np.where(top == -np.inf, 0, top))
-    return shifted, top, np.exp(shifted).sum(axis, keepdims=True)
-
-
-def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
-    _, top, total = _shifted(x, axis)
-    return np.log(total) + top if keepdims else np.squeeze(np.log(total) + top, axis)
-
-
-def _softmax(x: Array, axis: Shape) -> Array:
-    shifted, _, total = _shifted(x, axis)
-    return np.exp(shifted) * (1 / np.maximum(total, 1))
-
-
-def _log_softmax(x: Array, axis: Shape) -> Array:
-    shifted, _, total = _shifted(x, axis)
-    return shifted - np.maximum(np.log(total), 0)
-
-
-def _softmax_gradient(grad: Array, weights: Array, axis: Shape) -> Array:
-    centred = grad - (grad * weights).sum(axis, keepdims=True)
-    return (centred - (centred * weights).sum(axis, keepdims=True)) * weights
-
-
-def _log_softmax_gradient(grad: Array, log_weights: Array, axis: Shape) -> Array:
-    weights = np.exp(log_weights)
-    result = grad - weights * grad.sum(axis, keepdims=True)
-    return result - weights * result.sum(axis, keepdims=True)
-
-
 def _require(condition: Array) -> None:
     """Reject a run in which this is false. The eager code then raises the proper error."""
     trace = current().listeners[0]
@@ -185,9 +152,10 @@ def _require(condition: Array) -> None:
 
 def _cross_entropy(logits: Array, labels: Array) -> Array:
     _require((labels >= 0) & (labels < logits.shape[-1]))
-    shifted, _, total = _shifted(logits, (logits.ndim - 1,))
+    axis = (logits.ndim - 1,)
+    shifted, _ = less_maximum(logits, axis)
     chosen = np.where(labels[..., None] == np.arange(logits.shape[-1]), shifted, 0).sum(-1)
-    return np.log(total[..., 0]) - chosen
+    return log_total(shifted, axis)[..., 0] - chosen
 
 
 def _in_range(x: Array, low: float, high: float, complaint: str) -> Array:
@@ -208,17 +176,12 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "GetItem": _get_rows,
     "HoldsNaN": _holds_nan,
     "InRange": _in_range,
-    "LogSoftmax": _log_softmax,
-    "LogSoftmaxGradient": _log_softmax_gradient,
-    "LogSumExp": _logsumexp,
     "MatMul": products.matmul,
     "Max": functools.partial(_across_slices, np.maximum),
     "Norm": _norm,
     "Power": _power,
     "Roll": _roll,
     "Scatter": _scatter,
-    "Softmax": _softmax,
-    "SoftmaxGradient": _softmax_gradient,
     "Sum": functools.partial(_across_slices, np.add),
     "TileMax": lambda tiles: tiles.max((-4, -2)),
 }

@@ -216,3 +216,13 @@ def test_products_in_pieces_and_panels(rows, depth, columns, turned):
     a = whole_numbers(rng, (depth, rows) if turned else (rows, depth), "f4")
     b = whole_numbers(rng, (depth, columns), "f4")
     assert_replays(f, a, b, traced_on=[a * 0, b * 0])
+
+
+def test_the_softmax_family_runs_wholly_as_machine_code():
+    def f(x):
+        return gt.nn.softmax(x), gt.nn.log_softmax(x, 0), gt.special.logsumexp(x, 1)
+
+    step, x = gt.function(with_gradients(f)), np.random.default_rng(0).normal(size=(3, 5))
+    step(x + 1)
+    assert_matches(step(x), with_gradients(f)(gt.constant(x)), ulps=16)
+    assert step.replays == 1 and not step._latest.program._replay.calls_numpy
