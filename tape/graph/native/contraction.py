@@ -39,21 +39,26 @@ class ContractionKernel(NamedTuple):
 
     batch: tuple[Level, ...]
     rows: tuple[Level, ...]  # a tile is `height` turns of the last
-    height: int
-    block: int  # tiles
+    summed: tuple[Level, ...]  # within one piece
     columns: int
+    height: int
     panel: Panel
-    packs: bool  # whether a task packs its panel first
-    pieces: tuple[Level, ...]  # the last goes on where the first level of `summed` ends
-    summed: tuple[Level, ...]  # within a piece
-    last_piece: int  # the length of the first level of `summed` there
-    part: int  # pieces
-    part_stride: int  # in the result
-    strides_if_packed: tuple[int, int]  # from tile to tile in `a`, and panel to panel in `b`
+    block: int = 1  # tiles
+    packs: bool = False  # whether a task packs its panel first
+    tile_stride: int = 0  # in `a`, if it comes packed
+    panel_stride: int = 0  # in `b`, if it comes packed
+    pieces: tuple[Level, ...] = ()  # the last goes on where the first level of `summed` ends
+    last_piece: int = 0  # the length of that first level, at the end of the last
+    part: int = 1  # pieces
+    part_stride: int = 0  # in the result
 
     @property
     def tiles(self) -> tuple[Level, ...]:
         return (*self.rows[:-1], self.rows[-1].cut(self.height))
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.columns, self.panel.width)
 
     @property
     def counts(self) -> list[int]:
@@ -62,7 +67,7 @@ class ContractionKernel(NamedTuple):
             *[level.length for level in self.batch],
             ceil_div(turns(self.pieces), self.part),
             ceil_div(turns(self.tiles), self.block),
-            ceil_div(self.columns, self.panel.width),
+            self.panels,
         ]
 
     def write(self, code: Code) -> None:
@@ -73,7 +78,7 @@ class ContractionKernel(NamedTuple):
             a, b, result = _moved(code, pointers, indices, self.batch)
             column = code.moved_back(number, panel.width, self.columns)
             if panel.is_packed:
-                b = code.advance(b, number, self.strides_if_packed[1])
+                b = code.advance(b, number, self.panel_stride)
             else:
                 b = code.advance(b, column, panel.stride)
             result = code.advance(result, column, panel.dtype.itemsize)
@@ -117,7 +122,7 @@ class ContractionKernel(NamedTuple):
         """Where a tile starts, in `a` and in the result."""
         *indices, number = code.digits(tile, [level.length for level in self.tiles])
         a, _, result = _moved(code, pointers, indices, self.rows[:-1])
-        rows, tile_stride = self.rows[-1], self.strides_if_packed[0]
+        rows, tile_stride = self.rows[-1], self.tile_stride
         row = code.moved_back(number, self.height, rows.length)
         a = code.advance(a, number, tile_stride) if tile_stride else code.advance(a, row, rows.a)
         return a, code.advance(result, row, rows.result)

@@ -20,11 +20,12 @@ class Panel(NamedTuple):
     width: int
     stride: int
     is_packed: bool = False
+    vector_bytes: int = VECTOR_BYTES
 
     @property
     def filled(self) -> int:
         """The columns in each vector."""
-        return min(self.width, VECTOR_BYTES // self.dtype.itemsize)
+        return min(self.width, self.vector_bytes // self.dtype.itemsize)
 
     @property
     def lanes(self) -> int:
@@ -44,21 +45,22 @@ class Panel(NamedTuple):
         """This panel with its vectors side by side."""
         return self._replace(stride=self.dtype.itemsize, is_packed=True)
 
+    def _vectors(self, code: Code, row: str) -> tuple[list[str], int]:
+        """Where the vectors of a row lie, and how many lanes of each are in memory."""
+        starts = range(0, self.width, self.lanes) if self.is_packed else self.starts
+        places = [code.advance(row, start, self.stride) for start in starts]
+        return places, self.lanes if self.is_packed else self.filled
+
     def load(self, code: Code, row: str) -> list[Vector]:
         """Read one row."""
-        starts = range(0, self.width, self.lanes) if self.is_packed else self.starts
-        count = self.lanes if self.is_packed else self.filled
-        return [
-            code.load(code.advance(row, i, self.stride), self.dtype, self.stride, self.lanes, count)
-            for i in starts
-        ]
+        places, count = self._vectors(code, row)
+        return [code.load(x, self.dtype, self.stride, self.lanes, count) for x in places]
 
     def store(self, code: Code, vectors: list[Vector], row: str) -> None:
         """Write one row."""
-        starts = range(0, self.width, self.lanes) if self.is_packed else self.starts
-        count = self.lanes if self.is_packed else self.filled
-        for i, vector in zip(starts, vectors, strict=True):
-            code.store(vector, code.advance(row, i, self.stride), self.stride, count)
+        places, count = self._vectors(code, row)
+        for vector, place in zip(vectors, places, strict=True):
+            code.store(vector, place, self.stride, count)
 
     def pack(self, code: Code, source: str, target: str, levels: list[tuple[Any, ...]]) -> None:
         """Copy the rows of some levels, each a length and the strides in source and target."""

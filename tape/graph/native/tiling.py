@@ -15,6 +15,7 @@ _MOST_PIECES = 256  # in one part, for the same reason
 _PANEL_BYTES = 64 * 1024  # of one piece
 _CACHE_BYTES = 32 * 1024
 _BLOCK_ROWS = 400  # which share the cost of packing a panel
+_NEAR_DEPTH = 192  # terms for which a tile of `a` stays in the nearest cache, in any layout
 _TASKS = 24  # enough for the threads to finish at about the same time
 _TASK_WORK = 400_000  # multiplications that a thread takes at a time
 _SHARED_WORK = 50_000  # multiplications, below which one thread does better alone
@@ -27,63 +28,31 @@ def contraction(
     a: View, b: View, result: View, pack: Pack, reuses_b: bool, batch: int, summed: int
 ) -> list[Launch]:
     """The launches for a contraction. `reuses_b` says that many others have the same `b`."""
-    split, columns, dtype = len(a.shape) - summed, result.shape[-1], a.dtype
+    split, columns = len(a.shape) - summed, result.shape[-1]
     outer = _levels(a.shape[:batch], a.strides[:batch], b.strides[:batch], result.strides[:batch])
     rows = _levels(a.shape[batch:split], a.strides[batch:split], None, result.strides[batch:-1])
     inner = _levels(a.shape[split:], a.strides[split:], b.strides[batch:-1], None)
-    height, width = _tile(rows[-1].length, columns, VECTOR_BYTES // dtype.itemsize)
-    panel, depth = Panel(dtype, width, b.strides[-1]), turns(inner)
-    tiles, panels = turns([*rows[:-1], rows[-1].cut(height)]), ceil_div(columns, width)
+    height, width = _tile(rows[-1].length, columns, VECTOR_BYTES // a.dtype.itemsize)
+    panel = Panel(a.dtype, width, b.strides[-1])
+    kernel = ContractionKernel(outer, rows, inner, columns, height, panel)
 
-    tile_stride = panel_stride = 0
-    blocks = ceil_div(tiles * height, _BLOCK_ROWS)
-    is_small = depth * columns * dtype.itemsize <= 4 * _PANEL_BYTES
-    if not batch and (reuses_b or (blocks >= 4 and is_small)):
-        b, steps, panel_stride = _packed(b, panel, columns, [(x.length, x.b) for x in inner], pack)
-        inner = [x._replace(b=step) for x, step in zip(inner, steps, strict=True)]
-        panel = panel.packed()
-    if not batch and len(rows) == 1 and panels >= 4 and _collides(rows[0], inner):
-        strip, levels = Panel(dtype, height, dtype.itemsize), [(x.length, x.a) for x in inner]
-        if len(strip.starts) == 1:
-            a, steps, tile_stride = _packed(a, strip, rows[0].length, levels, pack)
-            inner = [x._replace(a=step) for x, step in zip(inner, steps, strict=True)]
+    is_small = turns(inner) * columns * a.dtype.itemsize <= 4 * _PANEL_BYTES
+    if not batch and (reuses_b or (is_small and turns(rows) > 3 * _BLOCK_ROWS)):
+        kernel, b = _with_packed_right(kernel, b, pack)
+    if not batch and _collides(kernel):
+        kernel, a = _with_packed_left(kernel, a, pack)
 
-    work = turns(outer) * tiles * max(height, 4) * columns * depth  # a low tile waits for memory
-    wanted = 1 if work < _SHARED_WORK else min(_TASKS, 2 * ceil_div(work, 2 * _TASK_WORK))
-    parts = ceil_div(2 * wanted, turns(outer) * blocks * panels) if depth > _DEPTH else 1
-    # A low tile does little with each row of the panel, so that must come from the nearest cache.
-    longest = min(_DEPTH, (_PANEL_BYTES if height > 3 else _CACHE_BYTES) // panel.row_bytes)
-    if parts > 1 and abs(inner[-1].a) < 512:  # so can a tile of `a`, whatever its layout
-        longest = min(longest, 192)
-    pieces, within, last_piece = _pieces(inner, longest)
-    part = min(ceil_div(turns(pieces), parts), _MOST_PIECES)
-    parts = ceil_div(turns(pieces), part)
-    while turns(outer) * parts * blocks * panels < wanted and tiles * height >= 24 * blocks:
-        blocks *= 2
-    if wanted > 1 and not batch and parts == 1 and (panel.is_packed or tiles * height >= 192):
-        blocks += blocks % 2  # as in loops, each thread then keeps to its own rows
-    block = ceil_div(tiles, blocks)
-
-    total = View.fresh((parts, math.prod(result.shape)), dtype) if parts > 1 else result
-    kernel = ContractionKernel(
-        tuple(outer),
-        tuple(rows),
-        height,
-        block,
-        columns,
-        panel,
-        _is_worth_packing(panel, within, block),
-        pieces,
-        within,
-        last_piece,
-        part,
-        total.strides[0] if parts > 1 else 0,
-        (tile_stride, panel_stride),
-    )
-    tasks = math.prod(kernel.counts)
-    grain = tasks if wanted == 1 else ceil_div(tasks, 2 * ceil_div(work, 2 * _TASK_WORK))
-    launch = Launch(kernel, [a, b, total], tasks, grain)
-    return [launch, *combined_rows(total, "Add", result)] if parts > 1 else [launch]
+    # A very low tile waits for memory, and takes as long as one of four rows.
+    work = turns(outer) * turns(kernel.tiles) * max(height, 4) * columns * turns(inner)
+    shares = 1 if work < _SHARED_WORK else 2 * ceil_div(work, 2 * _TASK_WORK)
+    kernel = _with_blocks(_with_pieces(kernel, min(shares, _TASKS)), min(shares, _TASKS))
+    tasks, parts = math.prod(kernel.counts), ceil_div(turns(kernel.pieces), kernel.part)
+    if parts == 1:
+        return [Launch(kernel, [a, b, result], tasks, ceil_div(tasks, shares))]
+    partial = View.fresh((parts, math.prod(result.shape)), a.dtype)
+    kernel = kernel._replace(part_stride=partial.strides[0])
+    launch = Launch(kernel, [a, b, partial], tasks, ceil_div(tasks, shares))
+    return [launch, *combined_rows(partial, "Add", result)]
 
 
 def is_long(a: View, summed: int) -> bool:
@@ -91,10 +60,10 @@ def is_long(a: View, summed: int) -> bool:
     return math.prod(a.shape[-summed:]) > _DEPTH
 
 
-def _levels(shape: tuple[int, ...], *strides: tuple[int, ...] | None) -> list[Level]:
+def _levels(shape: tuple[int, ...], *strides: tuple[int, ...] | None) -> tuple[Level, ...]:
     given = [each or (0,) * len(shape) for each in strides]
-    loops = merged_axes(shape, given)
-    return [Level(n, *[each[axis] for each in given]) for n, axis in loops] or [Level(1, 0, 0, 0)]
+    levels = [Level(n, *[each[axis] for each in given]) for n, axis in merged_axes(shape, given)]
+    return tuple(levels or [Level(1, 0, 0, 0)])
 
 
 @functools.lru_cache(1024)
@@ -117,37 +86,74 @@ def _tile(rows: int, columns: int, lanes: int) -> tuple[int, int]:
     return height, min(columns, vectors * lanes)
 
 
-def _pieces(levels: list[Level], longest: int) -> tuple[tuple[Level, ...], tuple[Level, ...], int]:
-    """Cut a sum up. Gives the levels over the pieces and within one, and the last one's length."""
+def _with_pieces(kernel: ContractionKernel, tasks: int) -> ContractionKernel:
+    """Cut the sum up. If it is long and the result small, its parts make up the tasks wanted."""
+    levels, parts = kernel.summed, 1
+    if turns(levels) > _DEPTH:
+        blocks = ceil_div(turns(kernel.rows), _BLOCK_ROWS)
+        parts = ceil_div(2 * tasks, turns(kernel.batch) * blocks * kernel.panels)
+    # A low tile does little with each row of the panel, so that must come from the nearest cache.
+    room = _PANEL_BYTES if kernel.height > 3 else _CACHE_BYTES
+    is_narrow = parts > 1 and abs(levels[-1].a) < 512
+    longest = min(_NEAR_DEPTH if is_narrow else _DEPTH, room // kernel.panel.row_bytes)
+
     i = next(i for i in range(len(levels)) if turns(levels[i + 1 :]) <= longest)
     level, rest = levels[i], levels[i + 1 :]
     length = ceil_div(level.length, ceil_div(level.length, longest // turns(rest)))
-    within = level._replace(length=length), *rest
-    return (*levels[:i], level.cut(length)), within, (level.length - 1) % length + 1
-
-
-def _collides(rows: Level, summed: list[Level]) -> bool:
-    """Whether a tile's way through `a` falls on so few sets of the cache that nothing stays."""
-    return (
-        len(summed) == 1
-        and 0 < rows.a <= 8
-        and summed[0].a % 1024 == 0 < summed[0].a
-        and summed[0].length > 32
+    pieces = *levels[:i], level.cut(length)
+    return kernel._replace(
+        summed=(level._replace(length=length), *rest),
+        pieces=pieces,
+        last_piece=(level.length - 1) % length + 1,
+        part=min(ceil_div(turns(pieces), parts), _MOST_PIECES),
     )
 
 
-def _is_worth_packing(panel: Panel, summed: tuple[Level, ...], tiles: int) -> bool:
-    if panel.is_packed or tiles == 1:
+def _with_blocks(kernel: ContractionKernel, tasks: int) -> ContractionKernel:
+    """Cut the rows up, finely enough for so many tasks. Then decide whether those pack."""
+    tiles, panel = turns(kernel.tiles), kernel.panel
+    rows, others = tiles * kernel.height, math.prod(kernel.counts[:-2])
+    blocks = ceil_div(rows, _BLOCK_ROWS)
+    while others * blocks * kernel.panels < tasks and rows >= 24 * blocks:
+        blocks *= 2
+    if tasks > 1 and others == 1 and (blocks > 1 or panel.is_packed):
+        blocks += blocks % 2  # as in loops, each of two threads then keeps to its own rows
+    block = ceil_div(tiles, blocks)
+
+    is_spread = turns(kernel.summed) * abs(kernel.summed[-1].b) > _CACHE_BYTES
+    enough = 2 if panel.stride != panel.dtype.itemsize else 4 if is_spread else 12
+    return kernel._replace(block=block, packs=block >= enough and not panel.is_packed)
+
+
+def _collides(kernel: ContractionKernel) -> bool:
+    """Whether a transposed `a` falls on so few sets of the cache that a copy of it pays."""
+    if len(kernel.rows) > 1 or len(kernel.summed) > 1 or kernel.panels < 4:
         return False
-    is_spread = turns(summed) * abs(summed[-1].b) > _CACHE_BYTES
-    return panel.stride != panel.dtype.itemsize or tiles >= (4 if is_spread else 12)
+    (rows,), (summed,) = kernel.rows, kernel.summed
+    is_transposed = rows.a == kernel.panel.dtype.itemsize
+    return is_transposed and summed.length > 32 and summed.a > 0 and summed.a % 1024 == 0
 
 
-def _packed(
-    x: View, panel: Panel, columns: int, levels: list[tuple[int, int]], pack: Pack
-) -> tuple[View, tuple[int, ...], int]:
-    """A matrix in panels, the strides of its levels there, and the stride between panels."""
-    steps = contiguous(tuple([length for length, _ in levels]), panel.row_bytes)
-    rows = [(*level, step) for level, step in zip(levels, steps, strict=True)]
-    kernel = PackKernel(panel, columns, tuple(rows))
-    return pack(kernel, x), steps, kernel.panel_bytes
+def _with_packed_left(
+    kernel: ContractionKernel, a: View, pack: Pack
+) -> tuple[ContractionKernel, View]:
+    (rows,), (summed,) = kernel.rows, kernel.summed
+    strip = Panel(a.dtype, kernel.height, rows.a, vector_bytes=128)  # one vector for a whole tile
+    packing = PackKernel(strip, rows.length, ((summed.length, summed.a, strip.row_bytes),))
+    levels = (summed._replace(a=strip.row_bytes),)
+    return kernel._replace(summed=levels, tile_stride=packing.panel_bytes), pack(packing, a)
+
+
+def _with_packed_right(
+    kernel: ContractionKernel, b: View, pack: Pack
+) -> tuple[ContractionKernel, View]:
+    steps = contiguous(tuple([x.length for x in kernel.summed]), kernel.panel.row_bytes)
+    levels = list(zip(kernel.summed, steps, strict=True))
+    rows = tuple([(level.length, level.b, step) for level, step in levels])
+    packing = PackKernel(kernel.panel, kernel.columns, rows)
+    kernel = kernel._replace(
+        summed=tuple([level._replace(b=step) for level, step in levels]),
+        panel=kernel.panel.packed(),
+        panel_stride=packing.panel_bytes,
+    )
+    return kernel, pack(packing, b)
