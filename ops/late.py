@@ -6,7 +6,7 @@ import re
 
 # The module that defines them and their rules, and a pattern for their names.
 _LATE = {
-    "ops.random": "NewKey|Random(Integers|Normal|Permutation|Uniform)",
+    "ops.random": "NewKey|Random(Bernoulli|Integers|Normal|Permutation|Uniform)",
     "gradients.special": r"special\..+",
     "transforms.custom": "CustomGradient",
     "transforms.recompute": "Recompute",

@@ -16,6 +16,7 @@ from gradtape.ops.indexing import take_index
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.random import get_state, seed, set_state
 from gradtape.ops.shapes import as_shape
+from gradtape.ops.tensor import PYTHON_NUMBERS
 from gradtape.ops.values import as_tensor, cast, operand, stop_gradient, weak_operand
 
 __all__ = [
@@ -44,7 +45,10 @@ _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 def _shape(size: Any, *parameters: Array) -> Shape:
     """The shape of a draw: `size`, or else that of its parameters together."""
-    shapes = [x.shape for x in parameters if getattr(x, "shape", ())]
+    shapes = []
+    for x in parameters:
+        if shape := getattr(x, "shape", ()):
+            shapes.append(shape)
     if size is None:
         return np.broadcast_shapes(*shapes) if shapes else ()
     shape = as_shape(size)
@@ -57,7 +61,8 @@ def _shape(size: Any, *parameters: Array) -> Shape:
 
 
 def _dtype_of(*parameters: Array) -> np.dtype[Any]:
-    return np.result_type(*[x.dtype for x in parameters if hasattr(x, "dtype")], 1.0)
+    dtypes = [x.dtype for x in parameters if hasattr(x, "dtype")]
+    return np.result_type(*dtypes, 1.0) if dtypes else _DOUBLE
 
 
 def _floats(draw: Any, size: Any, dtype: Any, *parameters: Array) -> Array:
@@ -66,8 +71,9 @@ def _floats(draw: Any, size: Any, dtype: Any, *parameters: Array) -> Array:
     dtype = _dtype_of(*parameters) if dtype is None else np.dtype(dtype)
     if dtype.kind != "f":
         raise TypeError(f"A draw got the dtype {dtype}. Use a float, or gt.random.integers.")
-    native = _SINGLE if dtype.itemsize <= 4 else _DOUBLE
-    return _in(draw(draws.new_key(batch=()), size=shape, dtype=native), dtype)
+    if dtype is _SINGLE or dtype is _DOUBLE:
+        return draw(size=shape, dtype=dtype)
+    return _in(draw(size=shape, dtype=_SINGLE if dtype.itemsize <= 4 else _DOUBLE), dtype)
 
 
 def _in(x: Array, dtype: Any) -> Array:
@@ -161,13 +167,15 @@ def integers(
 ) -> Array:
     """Integers from `low` up to `high`, or from 0 up to `low`."""
     bounds = list(map(weak_operand, (0, low) if high is None else (low, high)))
-    shape, key = _shape(size, *bounds), draws.new_key(batch=())
-    return draws.integers(key, *bounds, size=shape, dtype=np.dtype(dtype), endpoint=bool(endpoint))
+    shape = _shape(size, *bounds)
+    return draws.integers(*bounds, size=shape, dtype=np.dtype(dtype), endpoint=bool(endpoint))
 
 
 def bernoulli(p: Array = 0.5, size: Any = None) -> Array:
     """Booleans that are true with probability `p`."""
     p = weak_operand(p)
+    if type(p) in PYTHON_NUMBERS or getattr(p, "weak", False):
+        return draws.bernoulli(p, size=_shape(size))
     return _floats(draws.standard_uniform, size, np.float64, p) < p
 
 
@@ -206,7 +214,7 @@ def choice(a: Array, size: Any = None, replace: bool = True, p: Array = None) ->
 def permutation(x: Array, axis: int = 0) -> Array:
     """The integers below `x` in a random order, or an array shuffled along an axis."""
     if isinstance(x, int | np.integer):
-        return draws.permutation(draws.new_key(batch=()), size=(int(x),))
+        return draws.permutation(size=(int(x),))
     x = operand(x)
     order = permutation(x.shape[axis])
     return take_index(x, (*[slice(None)] * (axis % x.ndim), order))

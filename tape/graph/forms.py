@@ -16,7 +16,7 @@ Form = tuple[tuple[int | None, ...] | None, DType]
 
 _LIKE_INPUTS = {"AverageOverRanks", "BroadcastToRanks", "EnterDevice", "LeaveDevice"}
 _LIKE_FIRST = {"InRange", "SegmentMax", "TileMax", "TakeRows", "AddRows", "GetItem", "SetItem"}
-_TESTS = {"HoldsEverywhere", "HoldsNaN", "InConjugatePairs", "IsIn"}
+_TESTS = {"HoldsEverywhere", "HoldsNaN", "InConjugatePairs", "IsIn", "RandomBernoulli"}
 
 
 def result_forms(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Form]:

@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import operator
 import sys
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
 
+from gradtape.graph.draws import drawn_ahead
 from gradtape.graph.graph import Graph
 from gradtape.graph.numpy_backend import Writer
 from gradtape.graph.passes import optimize
@@ -34,7 +36,11 @@ class Program:
         if self.is_native:
             from gradtape.graph.native.runner import Runner
 
-            self._replay = runner = Runner(graph, [examples[i] for i in self.used])
+            rest, makers = drawn_ahead(graph)
+            drawn = [np.empty(x.shape, x.dtype) for x in rest.inputs[len(self.used) :]]
+            self._replay = runner = Runner(rest, [examples[i] for i in self.used] + drawn)
+            if makers:
+                self._replay = lambda inputs: runner([*inputs, *map(operator.call, makers)])
             self.is_native, self.unshared = runner.pays, runner.unshared
         if self.is_native:
             buffers.give_back()  # its arena does the work of what the ops have pooled
@@ -54,7 +60,7 @@ class Program:
 
         A failed run has no effect. The caller then runs the real code, which raises any real error.
         """
-        state = random.get_state() if self._draws else None
+        state = random.stream.key if self._draws else None
         try:
             results = self._replay(inputs)
         except Exception as error:
@@ -66,7 +72,7 @@ class Program:
                 return results
             self.failure = "a branch on a tensor's value went another way"
         if state is not None:
-            random.set_state(state)
+            random.stream.key = state
         return None
 
 

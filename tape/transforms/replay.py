@@ -12,7 +12,7 @@ from gradtape.ops.variable import Variable
 class Observer(Relay):
     """Keeps the first value of each variable that is read, and the key of each random draw."""
 
-    passive = True  # no key is drawn on a fast path
+    passive = True  # while anyone but a tape listens, each key goes through `handle`
 
     def __init__(self) -> None:
         self.snapshots: dict[Variable, Tensor] = {}  # in the order of the first reads

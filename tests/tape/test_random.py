@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -191,3 +193,47 @@ def test_many_single_precision_normals_follow_the_law_and_are_independent():
     # They are made in pairs, half the array apart, whose squared lengths are then exponential.
     lengths = draws[:49_999] ** 2 + draws[50_000:] ** 2
     assert stats.kstest(lengths, stats.expon(scale=2).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("p", [0.0, 0.001, 0.5, 0.9, 0.999, 1.0])
+def test_a_large_mask_has_its_exact_probability(p):
+    mask = gt.random.bernoulli(p, (1000, 1001)).numpy()
+    assert mask.dtype == bool
+    assert stats.binomtest(int(mask.sum()), mask.size, p).pvalue > 1e-3
+
+
+def test_small_draws_of_any_law_and_size_share_no_numbers():
+    sizes = [1, 7, 500, 513] * 20
+    found = np.concatenate([gt.random.random(size).numpy() for size in sizes])
+    assert len(np.unique(found)) == len(found)
+    pairs = [
+        [gt.random.random(100, x).numpy() for x in (np.float64, np.float32)] for _ in range(40)
+    ]
+    doubles, singles = (np.swapaxes(pairs, 0, 1) * 2**24).astype(int)
+    assert np.isin(doubles, singles).mean() < 0.002  # by chance, 4000 in 2**24
+
+
+def test_threads_share_the_stream_and_repeat_no_draw():
+    with ThreadPoolExecutor(4) as pool:
+        parts = pool.map(lambda _: [gt.random.random(9).numpy() for _ in range(200)], range(4))
+        assert len(np.unique(list(parts))) == 4 * 200 * 9
+
+
+@pytest.mark.parametrize("size", [(), (3,), (70, 70)])
+def test_the_stream_is_the_same_however_a_function_runs(size):
+    def draws(x, p):
+        gt.random.normal(size=size)  # unused, but it has its places
+        each = gt.vmap(lambda _: gt.random.random(size))(x)
+        masks = gt.random.bernoulli(0.3, size), gt.random.bernoulli(p, size)
+        return x * 2, each, *masks, gt.random.integers(9, size=size), gt.random.normal(size=size)
+
+    def run(f):
+        gt.random.seed(3)
+        return [[np.asarray(y).tolist() for y in f(np.ones(2), p / 8)] for p in range(1, 6)]
+
+    def taped(x, p):
+        with gt.GradientTape():
+            return gt.recompute_grad(lambda: draws(x, p))()
+
+    compiled = gt.function(draws)
+    assert run(draws) == run(compiled) == run(taped)
