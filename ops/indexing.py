@@ -178,6 +178,11 @@ def _check_index(x: Array, *arrays: Array, index: Template) -> None:
     stand_in[fill(index, arrays)]
 
 
+def _check_pieces(*inputs: Array, indices: Sequence[Template], shape: Shape) -> None:
+    for _, index, arrays in split_pieces(inputs, indices):
+        _check_index(np.empty(shape, NO_BYTES), *arrays, index=index)
+
+
 _get = primitive(
     "GetItem",
     read,
@@ -201,6 +206,7 @@ _scattered = primitive(
     kind="linear",
     arity=1,
     batch=_batch_scatter,
+    check=_check_pieces,
     shape=lambda *_, indices, shape: shape,
 )
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,8 @@ def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None
 
 def pack(nest: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
     """A nest like this one with other leaves, one for each of its own: the inverse of `flatten`."""
+    if type(nest) is list and not is_leaf and all(map(isinstance, nest, repeat(_ARRAYS))):
+        return list(islice(leaves, len(nest)))
     return map_leaves(partial(next, iter(leaves)), nest, is_leaf)
 
 

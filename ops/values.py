@@ -116,6 +116,8 @@ def or_zeros(derivative: Tensor | None, shape: Shape, source: Tensor) -> Tensor:
 
 def matching(value: Any, like: Array, name: str, role: str) -> Tensor:
     """A seed or tangent as a tensor of the shape and dtype of the value that it belongs to."""
+    if type(value) is Tensor and (x := value._value).shape == like.shape and x.dtype is like.dtype:
+        return value
     tensor = as_tensor(value)
     if tensor.shape != like.shape:
         raise ValueError(

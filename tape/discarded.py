@@ -32,6 +32,8 @@ from gradtape.sweep import Sweep
 # Each of these is handed every sweep before it runs, and may wrap its methods to watch it.
 OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observers", default=())
 _MOVING = {"Add", "Cast", "Identity", "Negative", "Relu", "Subtract", "Sum", "Where"}
+_MOVING |= {"Conjugate", "Imag", "Real", "ZerosLike"}
+_NAME, _VALUE = operator.attrgetter("op_name"), operator.attrgetter("_value")
 
 
 def any_nan(*values: Array) -> bool:
@@ -50,21 +52,23 @@ holds_nan = primitive(
 )
 
 
+@np.errstate(all="ignore")
 def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
     """Sweep a plan, under whoever is listening, and leave out what the program discarded."""
     stack = current()
-    listeners = stack.active()
-    with np.errstate(all="ignore"), using(stack if listeners else stack.for_arrays()):
-        values = list(seeds) if listeners else [seed._value for seed in seeds]
+    listeners = stack.listeners and stack.active()
+    with using(stack if listeners else stack.for_arrays()):
+        values = list(seeds if listeners else map(_VALUE, seeds))
         # A NaN may show only in a higher derivative, and by then it is too late to look.
-        nested = any(each.differentiates for each in listeners)
+        nested = listeners and any(each.differentiates for each in listeners)
         if nested and ((thorough := _hides_a_pole(plan)) or _may_discard(plan)):
             gradients = _run(MaskedSweep(plan, probe(plan, values, thorough)), values)
         else:
             gradients = _run(Sweep(plan), values)
-        found = [gradient for gradient in gradients if gradient is not None]
-        if _has_slopes(plan) and (found_nan(found) if listeners else any_nan(*found)):
-            gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=True)), values)
+        if _has_slopes(plan):
+            found = [gradient for gradient in gradients if gradient is not None]
+            if found_nan(found) if listeners else any_nan(*found):
+                gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=True)), values)
     if not listeners and not stack.in_rule:
         buffers.end_round()
     return [each if each is None or isinstance(each, Tensor) else wrap(each) for each in gradients]
@@ -72,9 +76,8 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
 
 def _has_slopes(plan: Plan) -> bool:
     """Whether any rule multiplies. If all just move their upstream, no slope can spoil it."""
-    for op in plan.operations:
-        definition = OPS.get(op.op_name)
-        if not definition or (definition.kind != "linear" and op.op_name not in _MOVING):
+    for name in map(_NAME, plan.operations):
+        if name not in _MOVING and (name not in OPS or OPS[name].kind != "linear"):
             return True
     return False
 

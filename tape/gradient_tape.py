@@ -9,7 +9,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from gradtape.graph.hot import hot_tapes, may_be_hot
-from gradtape.leaves import seed_leaves, tensor_leaves, trainable_leaves
+from gradtape.leaves import seed_leaves, tensor_leaves
 from gradtape.ops import nest, placement
 from gradtape.ops.deferred import Deferred
 from gradtape.ops.interrupts import unwinding
@@ -96,7 +96,7 @@ class GradientTape:
         """Track a tensor, a variable or a nest of them from now on. Earlier ops do not count."""
         self._check_not_used_up("watch")
         tape = self._recorder
-        for tensor in trainable_leaves(tensors, "watch", "tensors"):
+        for tensor in tensor_leaves(tensors, "watch", "tensors", trainable=True):
             if deferral := tape.deferral:
                 deferral.watch(tape, tensor)
             else:
@@ -305,8 +305,8 @@ class GradientTape:
             raise ValueError(
                 f"{call} got unconnected_gradients={unconnected!r}. Use 'none', 'zero' or 'raise'."
             )
-        targets = trainable_leaves(target, call, "target")
-        leaves = trainable_leaves(sources, call, "sources")
+        targets = tensor_leaves(target, call, "target", trainable=True)
+        leaves = tensor_leaves(sources, call, "sources", trainable=True)
         tape = self._recorder if call == "gradient" else self._tape
         for i, source in enumerate(leaves):
             if isinstance(source, Variable) or (type(source) is Deferred and tape.deferral):

@@ -33,7 +33,7 @@ class Sweep:
         self._sparse: dict[int, _SparseTotal] = {}
         self._owned: set[int] = set()  # ids whose total is an array that only we hold
         self._widened: set[int] = set()  # float16 tensors whose total is kept in float64
-        self._sources = {tensor_id for ids in plan.sources for tensor_id in ids}
+        self._sources: set[int] = set().union(*plan.sources)
 
     def run(self, seeds: Sequence[Array]) -> list[Array]:
         """The gradient of each source, or None where nothing arrived."""
@@ -138,6 +138,9 @@ class Sweep:
         """The gradient of each source, once every step is done."""
         results = []
         for ids in self.plan.sources:
+            if len(ids) == 1:
+                results.append(self.take(ids[0]))
+                continue
             parts = [part for part in map(self.take, ids) if part is not None]
             if len(parts) > 1:
                 parts = [summed(np.stack(parts), axis=(0,), keepdims=False)]

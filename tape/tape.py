@@ -10,7 +10,7 @@ from gradtape.ops import nest, placement
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.interrupts import unwinding
-from gradtape.ops.listeners import Exit, Listener, Stack
+from gradtape.ops.listeners import Exit, Listener, Stack, current
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
 from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
@@ -208,16 +208,17 @@ class Tape(Listener):
 
     def plan(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Plan:
         """Choose the records that depend on the sources, and the inputs that need a gradient."""
+        target_ids = []
         for target in targets:
             if isinstance(target, Variable):  # it may have been assigned since it was last read
                 self.on_read(target, target._snapshot)
-        target_ids = [target.id for target in targets]
+            target_ids.append(target.id)
         if self._strays:
             refuse_strays(self._strays, self.producers, target_ids)
         if self._half_seen:
             refuse_half_seen(self._half_seen, self.producers, target_ids)
-        source_ids = [self.ids_of(source) for source in sources]
-        operations, _ = downstream(self.producers, {each for ids in source_ids for each in ids})
+        source_ids = list(map(self.ids_of, sources))
+        operations, _ = downstream(self.producers, set().union(*source_ids))
         return Plan(operations, target_ids, source_ids, self.registry)
 
     @unwinding
@@ -236,6 +237,8 @@ class Tape(Listener):
 
     def backward(self, plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         """Carry out a plan, starting from one seed for each of its targets."""
+        if not current().listeners:  # there will be no higher derivative
+            return backward(plan, seeds)
         gradients = backward(with_curvatures(plan, seeds, Tape), seeds)
         note_half_seen(self, plan, gradients)
         return gradients

@@ -8,6 +8,7 @@ from gradtape.ops.tensor import Tensor, is_trainable
 from gradtape.ops.variable import Variable
 from gradtape.tape import Tape
 
+_NAME, _INPUT_IDS = attrgetter("op_name"), attrgetter("input_ids")
 _CUTS = {
     "StopGradient": "gt.stop_gradient",
     "Assign": "a variable's assign or initial value",
@@ -21,8 +22,8 @@ class Wiring:
     def __init__(self, tape: Tape) -> None:
         producers = tape.producers.copy()
         self.ids = list(producers)
-        self.names = list(map(attrgetter("op_name"), producers.values()))
-        self.input_ids = list(map(attrgetter("input_ids"), producers.values()))
+        self.names = list(map(_NAME, producers.values()))
+        self.input_ids = list(map(_INPUT_IDS, producers.values()))
         self.cuts, self.variables, self.registry = tape.cuts, tape.variables, tape.registry
         self.watches_variables = tape.watch_accessed_variables
 

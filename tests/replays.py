@@ -72,7 +72,7 @@ def hot_runs(repeats=None, deferring=False):
         "REPEATS": repeats or WARM[deferring],
         "SIGHTINGS_TO_DEFER": 2 if deferring else math.inf,
     }
-    with mock.patch.object(Program, "run", noted), mock.patch.multiple(hot, **counts):
+    with mock.patch.object(Program, "run", noted), mock.patch.multiple(hot, _VIEWS=set(), **counts):
         yield runs
     hot.hot_tapes.clear()
 

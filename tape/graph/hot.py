@@ -40,6 +40,8 @@ _DIGESTS, _OUTLINES, _FORMS, _PROGRAMS, _SITES = (
     16,
 )  # how many of each are remembered
 
+_VIEWS = {"Watch", "Conjugate", "Identity", "Imag", "Real", "Reshape", "Transpose", "ZerosLike"}
+
 Gradients = list[Tensor | None]
 _NAME, _OUTPUTS, *_COLUMNS = map(itemgetter, (0, 2, 1, 3, 4))  # fields of a record
 
@@ -229,8 +231,10 @@ def _same(attrs: Any, others: Any) -> bool:
 
 
 def may_be_hot(tape: Tape) -> bool:
-    """Whether this is an ordinary backward pass, which nobody records."""
-    return 0 < len(tape.producers) <= _LONGEST and not current().active() and is_ordinary(tape)
+    """Whether this is an ordinary backward pass, which nobody records, and which has work to do."""
+    if len(tape.producers) < 8 and _VIEWS.issuperset(map(_NAME, tape.producers.copy().values())):
+        return False
+    return len(tape.producers) <= _LONGEST and not current().active() and is_ordinary(tape)
 
 
 def is_ordinary(tape: Tape) -> bool:

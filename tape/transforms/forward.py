@@ -14,7 +14,7 @@ import numpy as np
 from gradtape.curvature import nudge_for
 from gradtape.gradient_tape import Unconnected
 from gradtape.gradients.registry import registry
-from gradtape.leaves import tensor_leaves, trainable_leaves
+from gradtape.leaves import tensor_leaves
 from gradtape.ops import buffers, nest
 from gradtape.ops.deferred import boundary_id
 from gradtape.ops.dispatch import hand_to
@@ -53,7 +53,7 @@ class ForwardAccumulator(Listener):
         # By tensor id: a tangent, or the error to raise if anyone asks for it; and for a computed
         # tensor, the weak reference that removes the entry.
         self._tangents: dict[int, tuple[Array, weakref.ref[Any] | None]] = {}
-        leaves = trainable_leaves(primals, "ForwardAccumulator", "primals")
+        leaves = tensor_leaves(primals, "ForwardAccumulator", "primals", trainable=True)
         self._primals = dict(zip(leaves, directions_of(primals, tangents), strict=True))
         if len(self._primals) != len(leaves):
             raise ValueError("ForwardAccumulator got the same primal twice. Add its tangents up.")
