@@ -115,6 +115,12 @@ def takes_over(seconds, call, *args):
     return result, True
 
 
+def has_gradient(sample, args, results):
+    """Return whether the gradient exists, as that of many spare singular vectors does not."""
+    gradients = gradtape_step(sample, args, list(map(np.ones_like, results)))()
+    return not any(x is not None and np.isnan(x).any() for x in gradients)
+
+
 def enlarged(sample, elements, rival=None):
     """Return a sample's arguments with about this many elements going in or out, and that size.
 
@@ -141,6 +147,8 @@ def enlarged(sample, elements, rival=None):
             if not all(np.isfinite(x).all() for x in results):
                 break
             size = max(x.size for x in [*args, *results])
+            if size < elements / 1000 and not has_gradient(sample, args, results):
+                break
             if size > best_size:
                 best, best_size = args, size
             if rival and size <= elements / 2:
