@@ -16,6 +16,7 @@ from gradtape.ops.matrices import (
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import Unsupported, implements
 from gradtape.ops.ties import defective, dependent, loose_vectors, no_derivative_where, tied
+from gradtape.ops.values import operand
 
 
 class EigResult(NamedTuple):
@@ -65,6 +66,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise Unsupported(f"mode={mode!r}; it has one for 'reduced', 'complete' and 'r'")
     rows, columns = a.shape[-2:]
+    a = a if rows >= columns else operand(a)  # a wide one goes into two ops
     tall = a if rows >= columns else a[..., :rows]
     q, r = _qr(tall, mode="complete" if mode == "complete" else "reduced")
     in_q, in_r = dependent(r)

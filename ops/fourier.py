@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
@@ -14,6 +14,7 @@ from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements, refuse
+from gradtape.ops.rearranging import rolled
 from gradtape.ops.values import zeros
 
 # A transform's adjoint is its inverse with the factor 1 / n on the other side.
@@ -145,8 +146,10 @@ _one_axis(np.fft.ihfft, real_forward, "Half of a Hermitian signal, from its real
 
 def _rolled_by_half(x: Array, axes: Any, direction: int) -> Array:
     x = op_input(x)
-    chosen = tuple(range(x.ndim) if axes is None else axes if np.iterable(axes) else [axes])
-    return np.roll(x, [direction * (x.shape[axis] // 2) for axis in chosen], chosen)
+    axes = normalize_axis_tuple(
+        range(x.ndim) if axes is None else axes, x.ndim, allow_duplicate=True
+    )
+    return rolled(x, shift=tuple([direction * (x.shape[axis] // 2) for axis in axes]), axis=axes)
 
 
 @implements(np.fft.fftshift)

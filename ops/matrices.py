@@ -13,11 +13,18 @@ from gradtape.ops.op import Array, same_shape
 from gradtape.ops.operands import op_input
 from gradtape.ops.overrides import implements
 from gradtape.ops.softmax import as_float
+from gradtape.ops.values import operand
+
+
+def float_input(x: Array) -> Array:
+    """Like `as_float`, for an argument that goes into just one op."""
+    x = op_input(x)
+    return x if x.dtype.kind in "fc" else as_float(x)
 
 
 def matrices(a: Array, call: str, square: bool = True) -> Array:
-    """An argument as a matrix, or a stack of them, of floats or complex numbers."""
-    a = as_float(a)
+    """An argument of one op as a matrix, or a stack of them, of floats or complex numbers."""
+    a = float_input(a)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         raise np.linalg.LinAlgError(
             f"{call} got the shape {a.shape}. Pass a {'square ' * square}matrix or a stack of them."
@@ -66,6 +73,7 @@ def in_triangle(a: Array, lower: bool = True, strictly: bool = False) -> Array:
 
 def from_lower_triangle(a: Array) -> Array:
     """The Hermitian matrices that these lower triangles stand for."""
+    a = operand(a)
     full = select(in_triangle(a), a, adjoint(a))
     return select(on_diagonal(a), a.real, full) if a.dtype.kind == "c" else full
 

@@ -35,7 +35,7 @@ def matrix_power(a: Array, n: int) -> Array:
 @implements(np.linalg.cond)
 def cond(x: Array, p: Any = None) -> Array:
     """The norm of each matrix times that of its inverse, which is inf for a singular one."""
-    x = matrices(x, "cond", square=p not in (None, 2, -2))
+    x = matrices(operand(x), "cond", square=p not in (None, 2, -2))
     if 0 in x.shape[-2:]:
         raise np.linalg.LinAlgError(f"cond got the shape {x.shape}. Empty matrices have none.")
     with np.errstate(all="ignore"):

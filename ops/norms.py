@@ -8,10 +8,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import absolute, where
+from gradtape.ops.matrices import float_input
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
 from gradtape.ops.reductions import as_axes, reduced_shape, sum_kernel
-from gradtape.ops.softmax import as_float
 from gradtape.ops.values import cast
 
 _RUN = 2048  # terms that einsum, with its several running totals, adds without visible drift
@@ -93,7 +93,7 @@ def _matrix_norm(x: Array, order: Any, axes: Shape, keepdims: bool) -> Array:
 @implements(np.linalg.norm)
 def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     """A norm of vectors (one axis) or matrices (two). At the origin its gradient is zero."""
-    x = as_float(x)
+    x = float_input(x)
     if axis is None:
         axes = tuple(range(x.ndim))
     else:
@@ -111,7 +111,7 @@ def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     """The norm of the elements along any axes, taken as one vector."""
-    x = as_float(x)
+    x = float_input(x)
     return _vector_norm(x, ord, as_axes(axis, x.ndim), keepdims)
 
 

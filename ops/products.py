@@ -26,6 +26,11 @@ def arranged(x: Array, order: Sequence[int], shape: Shape | None = None) -> Arra
     return x if shape is None or shape == x.shape else x.reshape(shape)
 
 
+def with_last(x: Array, axis: int) -> Array:
+    """`x` with an axis moved to the end, with no op if it is there."""
+    return x if axis == -1 and x.ndim else np.moveaxis(x, axis, -1)
+
+
 def _contract(call: str, a: Array, b: Array, a_axes: Shape, b_axes: Shape) -> Array:
     """The sum of products over pairs of axes, as one matrix product."""
     lengths = [a.shape[i] for i in a_axes]
@@ -174,7 +179,7 @@ def cross(
     """The cross product. A vector of length 2 has no z component; two of them give only z."""
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = np.moveaxis(operand(a), axisa, -1), np.moveaxis(operand(b), axisb, -1)
+    a, b = with_last(operand(a), axisa), with_last(operand(b), axisb)
     if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
         raise ValueError(
             f"cross got vectors of lengths {a.shape[-1]} and {b.shape[-1]}. Each must be 2 or 3."
@@ -185,13 +190,13 @@ def cross(
         x if x.shape[-1] == 3 else np.concatenate([x, zeros((*x.shape[:-1], 1), x.dtype)], -1)
         for x in (a, b)
     )
-    return np.moveaxis(crossed(a, b), -1, axisc)
+    return crossed(a, b) if axisc == -1 else np.moveaxis(crossed(a, b), -1, axisc)
 
 
 @implements(np.linalg.cross)
 def cross_in_space(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of length 3."""
-    x1, x2 = operand(x1), operand(x2)
+    x1, x2 = op_input(x1), op_input(x2)
     if x1.shape[axis] != 3 or x2.shape[axis] != 3:
         raise ValueError(
             f"linalg.cross got the shapes {x1.shape} and {x2.shape}. Axis {axis} must have "

@@ -11,11 +11,18 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import Call, broadcasting
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import conj
-from gradtape.ops.matrices import adjoint, in_triangle, matrices, matrix_op, on_diagonal
+from gradtape.ops.matrices import (
+    adjoint,
+    float_input,
+    in_triangle,
+    matrices,
+    matrix_op,
+    on_diagonal,
+)
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
 from gradtape.ops.products import arranged
-from gradtape.ops.softmax import as_float
+from gradtape.ops.shapes import reshaped
 from gradtape.ops.values import as_tensor, operand
 
 _BLOCK = 48  # rows; a larger triangle is split, so that matrix products do most of the work
@@ -50,8 +57,10 @@ def _suits_lapack(a: Array, b: Array) -> bool:
 def _by_lapack(a: Array, b: Array, lower: bool, unit: bool) -> Array:
     """LAPACK exchanges no rows of an upper triangle, so this is plain substitution."""
     if lower:
-        return _by_lapack(a[..., ::-1, ::-1], b[..., ::-1, :], False, unit)[..., ::-1, :]
-    return np.linalg.solve(np.where(in_triangle(a, False, unit), a, on_diagonal(a)), b)
+        a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
+    upper = np.where(in_triangle(a, False, unit), a, on_diagonal(a) if unit else 0)
+    x = np.linalg.solve(upper, b)
+    return x[..., ::-1, :].copy() if lower else x  # later kernels prefer forward strides
 
 
 def _by_rows(a: Array, x: Array, lower: bool, unit: bool) -> None:
@@ -146,14 +155,15 @@ _adjoint_substituted = functools.partial(with_adjoint, substituted)
 
 
 def _system(name: str, call: Call, a: Array, b: Array, **attrs: Any) -> Array:
-    b = as_float(b)
+    b = float_input(b)
     if b.ndim == 0 or b.shape[-min(b.ndim, 2)] != a.shape[-1]:
         raise ValueError(
             f"{name} got the shapes {a.shape} and {b.shape}. The second needs one row for each "
             "row of the first; give a stack of vectors as b[..., None]."
         )
     if b.ndim == 1:
-        return call(a, b.reshape(len(b), 1), strict=True, **attrs).reshape(a.shape[:-1])
+        x = call(a, reshaped(b, shape=(*b.shape, 1)), strict=True, **attrs)
+        return reshaped(x, shape=a.shape[:-1])
     if a.ndim == 2 and b.ndim > 2:
         return _as_one_system(call, a, b, strict=True, **attrs)
     return call(a, b, strict=True, **attrs)
@@ -207,7 +217,7 @@ def cho_solve(
         halfway = first(factor, b, lower=True, strict=strict)
         return second(factor, halfway, lower=False, strict=strict)
 
-    return _system("cho_solve", there_and_back, matrices(c_and_lower[0], "cho_solve"), b)
+    return _system("cho_solve", there_and_back, matrices(operand(c_and_lower[0]), "cho_solve"), b)
 
 
 @implements(np.linalg.inv)
