@@ -92,7 +92,7 @@ def _patches(
         yield images, patches[:, :n].reshape(groups, -1, math.prod(window) * channels)
 
 
-def _is_depthwise(kernel: Shape, groups: int) -> bool:
+def is_depthwise(kernel: Shape, groups: int) -> bool:
     """Whether each channel is filtered by itself, which leaves no matrices for BLAS to multiply."""
     return groups > 1 and kernel[2:] == (1, groups)
 
@@ -117,7 +117,7 @@ def _conv2d(x: Array, kernel: Array, **attrs: Any) -> Array:
     if not (x.size and kernel.size):
         return np.zeros(shape, dtype)
     result = buffers.empty(shape, dtype)
-    if _is_depthwise(kernel.shape, groups):
+    if is_depthwise(kernel.shape, groups):
         windows = _all_windows(x, kernel.shape[:2], **attrs)
         return np.einsum("nhwijc,ijc->nhwc", windows, kernel[:, :, 0], out=result)
     weights = _by_group(np.ascontiguousarray(kernel, dtype), groups)
@@ -131,7 +131,7 @@ def _conv2d_kernel(x: Array, grad: Array, shape: Shape, **attrs: Any) -> Array:
     result = np.zeros(shape, dtype)
     if not (x.size and grad.size):
         return result
-    if _is_depthwise(shape, groups):
+    if is_depthwise(shape, groups):
         by_row = np.einsum("nhwijc,nhwc->nhijc", _all_windows(x, shape[:2], **attrs), grad)
         return sum_kernel(by_row, (0, 1), False).reshape(shape)
     total = _by_group(result, groups)
@@ -166,7 +166,7 @@ def _conv2d_input(
         n = len(part)
         # Each position in the window sends the gradient back to the pixels that it read.
         for i, j in np.ndindex(window):
-            if _is_depthwise(kernel.shape, groups):
+            if is_depthwise(kernel.shape, groups):
                 np.multiply(part, kernel[i, j, 0], out=shares[:n])
             else:
                 np.matmul(_by_group(part, groups), taps[i, j], out=_by_group(shares[:n], groups))

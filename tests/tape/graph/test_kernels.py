@@ -153,6 +153,15 @@ def test_convolutions(seed):
     check_random_convolution(np.random.default_rng(seed))
 
 
+@pytest.mark.parametrize(("each", "stride"), [((1, 1), 1), ((1, 1), (2, 3)), ((2, 3), 2)])
+def test_convolutions_in_groups(each, stride):
+    def f(x, kernel):
+        return gt.nn.conv2d(x, kernel, stride, "same", groups=5)
+
+    forms = ((2, 7, 8, 5 * each[0]), "f4"), ((3, 2, each[0], 5 * each[1]), "f4")
+    check_exactly(f, np.random.default_rng(0), *forms)
+
+
 @pytest.mark.parametrize("pool", [gt.nn.max_pool2d, gt.nn.avg_pool2d])
 @pytest.mark.parametrize("geometry", [(2,), (3, 2, "same"), ((2, 3), 1)])
 def test_pooling(pool, geometry):
