@@ -75,7 +75,7 @@ class Runner:
         self._plan = self._link(schedule.steps)
         pieces = [step.tasks // step.grain for step in schedule.steps if type(step) is Launch]
         self._parallel = sum(pieces) - len(pieces) >= _WORTH_WAKING
-        self._sharing = Sharing(sum(pieces) - len(pieces))
+        self._sharing = Sharing()
         self.calls_numpy = any(type(step) is Outside for step in self._plan)
         self._idle = _PerThread()
         self.pays = _pays(graph, schedule.steps)

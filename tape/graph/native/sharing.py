@@ -11,7 +11,7 @@ from typing import Any
 
 from gradtape.graph.native import runtime
 
-_CERTAIN = 200  # pieces of work, about a millisecond, from which workers always help
+_LONG = 1e-3  # seconds, from which workers always help
 _TRIAL = 4  # runs of each kind
 _PERIOD = 200  # runs
 
@@ -19,17 +19,21 @@ _PERIOD = 200  # runs
 class Sharing:
     """Runs one program in the way that was faster at the last trial."""
 
-    def __init__(self, pieces: int) -> None:
-        self._is_certain, self._runs = pieces >= _CERTAIN, -1
-        self._fastest = {True: math.inf, False: math.inf}  # by whether the work was shared
+    def __init__(self) -> None:
+        self._runs = -1
+        self._fastest = {True: 0.0, False: math.inf}  # by whether the work was shared
 
     def run(self, work: Callable[[int | None], Any]) -> Any:
         """Call `work` with the workers' job, or with None."""
         self._runs = runs = (self._runs + 1) % _PERIOD
         fastest = self._fastest
-        if self._is_certain or runs >= 2 * _TRIAL:
+        if runs >= 2 * _TRIAL:
             return runtime.workers.lend(work) if fastest[True] <= fastest[False] else work(None)
-        shares, start = runs >= _TRIAL, perf_counter()
+        shares = runs < _TRIAL
+        if not shares and min(fastest.values()) > _LONG:
+            fastest[False] = math.inf
+            return runtime.workers.lend(work)
+        start = perf_counter()
         result = runtime.workers.lend(work) if shares else work(None)
         seconds = perf_counter() - start
         fastest[shares] = min(fastest[shares], seconds) if runs % _TRIAL else seconds

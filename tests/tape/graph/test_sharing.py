@@ -5,16 +5,16 @@ import pytest
 from gradtape.graph.native import sharing
 
 
-@pytest.mark.parametrize("pieces", [10, 1000])
-def test_a_short_program_follows_whichever_way_is_faster(pieces, monkeypatch):
-    now, cost_shared, chooser = [0], [1], sharing.Sharing(pieces)
+@pytest.mark.parametrize("unit", [1e-4, 1e-2])
+def test_a_short_program_follows_whichever_way_is_faster(unit, monkeypatch):
+    now, cost_shared, chooser = [0], [1], sharing.Sharing()
     monkeypatch.setattr(sharing, "perf_counter", lambda: now[0])
 
     def work(job):
-        now[0] += cost_shared[0] if job else 2
+        now[0] += unit * (cost_shared[0] if job else 2)
         return bool(job)
 
     shares = []
     for cost_shared[0] in (1, 3, 1):
         shares.append(sum(chooser.run(work) for _ in range(200)))
-    assert shares == ([196, 4, 196] if pieces == 10 else [200] * 3)
+    assert shares == ([196, 4, 196] if unit < 1e-3 else [200] * 3)
