@@ -158,6 +158,8 @@ class Snapshot:
             self._pending += [(getattr(thing, name), label) for name in _WRAPPERS[kind]]
             if kind is functools.partial and type(thing.func) is types.BuiltinFunctionType:
                 self.doubt = self.doubt or objection_to(thing.func)  # no hook sees this call
+        elif kind is operator.attrgetter:  # it never changes, but names what no code may mention
+            self.add_names(".".join(thing.__reduce__()[1]).split("."))
         elif kind is _CACHE:
             self._visit_cache(thing, label)
         elif kind is types.FunctionType:

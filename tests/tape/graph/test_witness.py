@@ -10,6 +10,7 @@ import io
 import logging
 import operator
 import os
+import pathlib
 import sys
 import types
 import typing
@@ -99,16 +100,24 @@ HOLDERS = {
     "dict subclass": lambda: with_scale(type("Table", (dict,), {})()),
 }
 NAME = "scale"
+GETTER = operator.attrgetter(NAME)
 READERS = {
     "dot": lambda holder: holder.scale,
     "getattr": lambda holder: getattr(holder, NAME),
     "attrgetter": lambda holder: operator.attrgetter(NAME)(holder),
+    "ready attrgetter": lambda holder: GETTER(holder),
 }
 
 
 @pytest.fixture(autouse=True)
 def _numpy_back_end(monkeypatch):
     monkeypatch.setattr(gt.config, "native", False)
+
+
+def test_getattr_may_reach_a_module_that_imports_path():
+    settings = types.ModuleType("settings")
+    settings.Path, settings.scale = pathlib.Path, 2.0
+    assert_follows(lambda x: x * getattr(settings, NAME), lambda: setattr(settings, NAME, 3.0))
 
 
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
