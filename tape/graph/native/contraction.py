@@ -92,11 +92,7 @@ class ContractionKernel(NamedTuple):
             a, b, result = _moved(code, origin, indices, self.pieces)
             panel, summed = self.panel, self._summed_in(code, indices[-1])
             if self.packs:
-                source, b = b, code.scratch(turns(self.summed) * panel.row_bytes)
-                steps = contiguous(tuple([x.length for x in self.summed]), panel.row_bytes)
-                levels = [(*x, step) for x, step in zip(summed, steps, strict=True)]
-                panel.pack(code, source, b, [(n, old, new) for n, _, old, new in levels])
-                panel, summed = panel.packed(), [(n, x, new) for n, x, _, new in levels]
+                panel, (b, summed) = panel.packed(), self._pack(code, b, summed)
             with code.loop(first_tile, end_tile) as tile:
                 left, place = self._tile_at(code, [a, b, result], tile)
                 totals = self._multiply(code, [left, b], panel, summed)
@@ -108,6 +104,15 @@ class ContractionKernel(NamedTuple):
                         self._store(code, totals, place)
                 else:
                     self._store(code, totals, place)
+
+    def _pack(self, code: Code, b: str, summed: list[Any]) -> tuple[str, list[Any]]:
+        """Pack one piece of a panel on the stack. Gives the copy, and the levels that read it."""
+        row_bytes, lengths = self.panel.row_bytes, [level.length for level in self.summed]
+        copy = code.scratch(math.prod(lengths) * row_bytes)
+        levels = list(zip(summed, contiguous(tuple(lengths), row_bytes), strict=True))
+        shortest = [self.last_piece, *lengths[1:]][-1]
+        self.panel.pack(code, [b, copy], [(n, old, new) for (n, _, old), new in levels], shortest)
+        return copy, [(n, a, new) for (n, a, _), new in levels]
 
     def _summed_in(self, code: Code, piece: Any) -> list[tuple[Any, ...]]:
         """The levels of one piece, with their strides in `a` and `b`."""

@@ -321,12 +321,12 @@ class Vector:
         """`self * factor + addend`, in one instruction where the processor has one."""
         return self.intrinsic("fmuladd", factor, addend)
 
-    def shuffled(self, order: Sequence[int]) -> "Vector":
-        """The lanes at these positions."""
+    def shuffled(self, order: Sequence[int], other: "Vector | None" = None) -> "Vector":
+        """The lanes at these positions. Those of another vector count on from this one's."""
         if list(order) == list(range(self.lanes)):
             return self
         picks = f"<{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
-        result = self.code.emit(f"shufflevector {self}, {self.type} poison, {picks}")
+        result = self.code.emit(f"shufflevector {self}, {other or f'{self.type} poison'}, {picks}")
         return Vector(self.code, result, self.dtype, len(order))
 
     def as_bits(self) -> "Vector":

@@ -12,6 +12,8 @@ from gradtape.graph.native.ir import Code, DType, Vector
 from gradtape.graph.native.layout import ceil_div
 from gradtape.graph.native.machine import VECTOR_BYTES
 
+_SHUFFLED = 16  # bytes, within which processors shuffle fastest
+
 
 class Panel(NamedTuple):
     """A strip of `width` columns, which lie `stride` bytes apart. A row is a few vectors."""
@@ -62,10 +64,48 @@ class Panel(NamedTuple):
         for vector, place in zip(vectors, places, strict=True):
             code.store(vector, place, self.stride, count)
 
-    def pack(self, code: Code, source: str, target: str, levels: list[tuple[Any, ...]]) -> None:
-        """Copy the rows of some levels, each a length and the strides in source and target."""
-        with nested(code, [source, target], levels) as (source, target):
-            self.packed().store(code, self.load(code, source), target)
+    def pack(self, code: Code, ends: list[str], levels: list[Any], shortest: int) -> None:
+        """Copy from a source to a target. A level is a length, and a stride in each of them.
+
+        The innermost level's length may be known only as the code runs; it is at least `shortest`.
+        """
+        *outer, (length, step, new_step) = levels
+        run = _SHUFFLED // self.dtype.itemsize
+        if (
+            step != self.dtype.itemsize
+            or self.filled != self.lanes
+            or min(self.lanes, shortest) < run
+        ):
+            with nested(code, ends, levels) as (source, target):
+                return self.packed().store(code, self.load(code, source), target)
+        with nested(code, ends, outer) as ends, code.loop(0, length, run) as row:
+            row = code.least(row, code.emit(f"sub i64 {length}, {run}"))
+            source, target = code.advance_each(ends, row, (step, new_step))
+            blocks = [self._turned(code, code.advance(source, i, self.stride)) for i in self.starts]
+            for i, vectors in enumerate(zip(*blocks, strict=True)):
+                self.packed().store(code, list(vectors), code.advance(target, i, new_step))
+
+    def _turned(self, code: Code, corner: str) -> list[Vector]:
+        """One vector for each of a few rows, if it is the columns that are contiguous."""
+        dtype, lanes = self.dtype, self.lanes
+        run = _SHUFFLED // dtype.itemsize
+        vectors = [
+            code.load(code.advance(corner, i, self.stride), dtype, dtype.itemsize, run, run)
+            for i in range(lanes)
+        ]
+        while len(vectors) > run:  # side by side go the columns that are `run` apart
+            vectors = [
+                x.shuffled(range(2 * x.lanes), vectors[i + run])
+                for i, x in enumerate(vectors)
+                if i // run % 2 == 0
+            ]
+        # Interleaving the first half of the vectors with the second, often enough, transposes.
+        half = run // 2
+        low = [i - i % run + i % run // 2 + i % 2 * lanes for i in range(lanes)]
+        for _ in range(run.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [x.shuffled([i + n for i in low], y) for x, y in pairs for n in (0, half)]
+        return vectors
 
 
 @contextmanager
@@ -102,4 +142,4 @@ class PackKernel(NamedTuple):
             column = code.moved_back(task, self.panel.width, self.columns)
             source = code.advance(matrix, column, self.panel.stride)
             target = code.advance(panels, task, self.panel_bytes)
-            self.panel.pack(code, source, target, list(self.rows))
+            self.panel.pack(code, [source, target], list(self.rows), self.rows[-1][0])

@@ -32,7 +32,8 @@ def contraction(
     outer = _levels(a.shape[:batch], a.strides[:batch], b.strides[:batch], result.strides[:batch])
     rows = _levels(a.shape[batch:split], a.strides[batch:split], None, result.strides[batch:-1])
     inner = _levels(a.shape[split:], a.strides[split:], b.strides[batch:-1], None)
-    height, width = _tile(rows[-1].length, columns, VECTOR_BYTES // a.dtype.itemsize)
+    tallest = 12 if rows[-1].a % 4096 else 6  # rows a page apart share one set of the cache
+    height, width = _tile(rows[-1].length, columns, VECTOR_BYTES // a.dtype.itemsize, tallest)
     panel = Panel(a.dtype, width, b.strides[-1])
     kernel = ContractionKernel(outer, rows, inner, columns, height, panel)
 
@@ -67,7 +68,7 @@ def _levels(shape: tuple[int, ...], *strides: tuple[int, ...] | None) -> tuple[L
 
 
 @functools.lru_cache(1024)
-def _tile(rows: int, columns: int, lanes: int) -> tuple[int, int]:
+def _tile(rows: int, columns: int, lanes: int, tallest: int) -> tuple[int, int]:
     """The height and width of the tile that covers a result in the fewest cycles."""
 
     def cycles(tile: tuple[int, int]) -> float:
@@ -79,7 +80,7 @@ def _tile(rows: int, columns: int, lanes: int) -> tuple[int, int]:
     fitting = [
         (height, vectors)
         for vectors in range(1, 6)
-        for height in range(1, min(rows, 12) + 1)
+        for height in range(1, min(rows, tallest) + 1)
         if (height + 1) * vectors < REGISTERS
     ]
     height, vectors = min(fitting, key=cycles)
@@ -92,6 +93,8 @@ def _with_pieces(kernel: ContractionKernel, tasks: int) -> ContractionKernel:
     if turns(levels) > _DEPTH:
         blocks = ceil_div(turns(kernel.rows), _BLOCK_ROWS)
         parts = ceil_div(2 * tasks, turns(kernel.batch) * blocks * kernel.panels)
+        if turns(kernel.rows) <= 16 and not kernel.panel.is_packed:
+            parts = turns(levels)  # the time goes to reading `b`, which is best done in bands
     # A low tile does little with each row of the panel, so that must come from the nearest cache.
     room = _PANEL_BYTES if kernel.height > 3 else _CACHE_BYTES
     is_narrow = parts > 1 and abs(levels[-1].a) < 512
