@@ -14,7 +14,7 @@ import shutil
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,6 +23,9 @@ import numpy as np
 from gradtape import random
 from gradtape.nn.module import Module, find, is_module, matched
 from gradtape.ops import nest
+from gradtape.ops.buffers import LARGE
+from gradtape.ops.op import Shape
+from gradtape.ops.tensor import wrap
 from gradtape.ops.variable import Variable, assign_together
 from gradtape.optim.optimizers import Optimizer
 
@@ -122,26 +125,35 @@ def _write(path: Path, entries: Entries) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _entry(archive: Any, name: str) -> Any:
-    """One array, made from the bytes that the file has, whatever size its header claims."""
-    content = archive.read(f"{name}.npy")  # which also tests the checksum
-    stream, formats = io.BytesIO(content), np.lib.format
+@lru_cache(maxsize=256)  # parsing is slow, and most of a model's headers are alike
+def _parsed(header: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
+    stream, formats = io.BytesIO(header), np.lib.format
     is_short = formats.read_magic(stream) == (1, 0)
-    read_header = formats.read_array_header_1_0 if is_short else formats.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(stream)
-    if math.prod(shape) * max(dtype.itemsize, 1) > len(content) - stream.tell():
+    return (formats.read_array_header_1_0 if is_short else formats.read_array_header_2_0)(stream)
+
+
+def _entry(archive: zipfile.ZipFile, name: str) -> Any:
+    """One value, made from the bytes that the file has, whatever size its header claims."""
+    content = archive.read(f"{name}.npy")  # which also tests the checksum
+    width = 2 if content[6] == 1 else 4  # of the header's length, which follows the version
+    start = 8 + width + int.from_bytes(content[8 : 8 + width], "little")
+    shape, is_fortran, dtype = _parsed(content[:start])
+    if math.prod(shape) * max(dtype.itemsize, 1) > len(content) - start:
         raise ValueError(f"{name} claims the shape {shape}, but holds less")
     # Unlike np.ndarray, frombuffer refuses a dtype that holds objects.
-    values = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
-    return values.reshape(shape, order="F" if is_fortran else "C")
+    values = np.frombuffer(content, dtype, math.prod(shape), start)
+    values = values.reshape(shape, order="F" if is_fortran else "C")
+    is_ready = dtype.kind == "f" and dtype.isnative and values.flags.aligned and not is_fortran
+    return wrap(values) if is_ready and values.nbytes >= LARGE else values  # a tensor needs no copy
 
 
 def _read(path: str | os.PathLike[str], skipped: set[str]) -> Entries:
     with open(path, "rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                names = [name for name in archive if name.partition(".")[0] not in skipped]
-                entries = {name: _entry(archive.zip, name) for name in names}
+            with zipfile.ZipFile(file) as archive:
+                names = [name.removesuffix(".npy") for name in archive.namelist()]
+                names = [name for name in names if name.partition(".")[0] not in skipped]
+                entries = {name: _entry(archive, name) for name in names}
         except MemoryError:
             raise
         except Exception as error:  # damage shows as any of a dozen errors
@@ -194,7 +206,7 @@ def load(path: str | os.PathLike[str], /, **things: Any) -> None:
     }
     values = matched(entries, wanted, call)
 
-    entries.clear()  # so that each array is freed as soon as it is copied
+    entries.clear()  # so that each array is freed as soon as it is done with
     with _undone_on_failure(run):
         for name, setter in setters.items():
             setter(values.pop(name))

@@ -210,6 +210,19 @@ def test_what_could_not_be_restored_is_not_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_large_weights_load_and_train_on(tmp_path, order):
+    values = np.asarray(np.arange(40_000.0).reshape(100, 400), order=order)
+    gt.save(tmp_path / "w", w=gt.Variable(values))
+    w, single = gt.Variable(0 * values), gt.Variable(np.zeros(values.shape, np.float32))
+    for each in (w, single):
+        gt.load(tmp_path / "w", w=each)
+        optimizer, before = gt.optim.SGD(1.0), each.numpy()
+        for _ in range(2):
+            optimizer.apply_gradients([(np.ones_like(before), each)])
+        assert (before == values).all() and (each == values - 2).all()
+
+
 def test_a_version_1_file_still_loads():
     # Written after Adam(0.5, eps=0) took one step from ones and zeros, with every gradient 2.
     model, optimizer = nn.Dense(2, 1), gt.optim.Adam()
