@@ -3,15 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, get_args
 
 import numpy as np
 
-from gradtape.ops import nest
+from gradtape.ops import buffers, nest
 from gradtape.ops.dispatch import apply, holds_tensor
 from gradtape.ops.late import load_ops
 from gradtape.ops.op import Kind, Op, define
-from gradtape.ops.tensor import as_numeric, read_only
+from gradtape.ops.tensor import Tensor, as_numeric, read_only
 
 Kernel = Callable[..., Any]
 
@@ -46,6 +47,8 @@ def register_op(
 
     @functools.wraps(kernel)
     def call(*args: Any, **attrs: Any) -> Any:
+        if not attrs and all(map(isinstance, args, repeat(Tensor))):
+            return apply(op, args, attrs)
         # An input may be named, as in softplus(x=t), and is an input all the same.
         for parameter in required[len(args) :]:
             if not (holds_tensor(attrs.get(parameter)) or type(attrs.get(parameter)) is np.ndarray):
@@ -85,18 +88,31 @@ def _is_list_input(x: Any) -> bool:
     )
 
 
+def protected(x: Any) -> Any:
+    """A value as a user's code gets it: an array that refuses writes, or a Python number."""
+    return read_only(np.asarray(x) if isinstance(x, np.generic) else x)
+
+
+def own_copy(result: Any, subject: str) -> np.ndarray[Any, Any]:
+    """A copy of what a user's code returned, since that code may keep and reuse its array."""
+    array = as_numeric(result, subject)
+    return array.copy() if array.nbytes < buffers.LARGE else buffers.copy_of(array)
+
+
 def guarded(kernel: Kernel, name: str) -> Kernel:
     """A kernel that cannot write to its inputs, and whose results nobody else holds."""
+    subject = f"The result of {name}"
 
     @functools.wraps(kernel)
     def run(*inputs: Any, list_lengths: Any = None, **attrs: Any) -> Any:
-        args = [read_only(np.asarray(x) if isinstance(x, np.generic) else x) for x in inputs]
+        args = list(map(protected, inputs))
         if list_lengths:
             flat = iter(args)
             args = [[next(flat) for _ in range(n)] if n else next(flat) for n in list_lengths]
         result = kernel(*args, **attrs)
-        parts = result if isinstance(result, tuple) else (result,)
-        copies = tuple([as_numeric(part, f"The result of {name}").copy() for part in parts])
+        if not isinstance(result, tuple):
+            return own_copy(result, subject)
+        copies = tuple([own_copy(part, subject) for part in result])
         return copies if len(copies) > 1 else copies[0]
 
     return run

@@ -10,8 +10,9 @@ from gradtape.gradients.registry import OPAQUE_RULE, Rule
 from gradtape.ops.dispatch import Relay, apply
 from gradtape.ops.listeners import Exit, current, using
 from gradtape.ops.op import OPS, Array, Attrs, Op
-from gradtape.ops.operation import NO_ATTRS, ForwardOperation, Unsaved, unsaved
-from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, read_only, wrap
+from gradtape.ops.operation import NO_ATTRS, ForwardOperation, Unsaved, new_record, unsaved
+from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, wrap
+from gradtape.ops.user_ops import own_copy, protected
 from gradtape.ops.values import as_tensor, zeros
 
 # The attrs of a hot tape's `custom_gradient` records, in order. Each call brings a new rule in
@@ -42,10 +43,9 @@ def run_foreign_rule(
 def _on_arrays(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -> list[Array]:
     guarded = op
     if op.op_name != "CustomGradient":  # whose rule gets tensors, which need no protection
-        guarded = ForwardOperation(
-            op.op_name, _protected(op.inputs), _protected(op.outputs), *op[3:]
-        )
-        upstreams = _protected(upstreams)
+        values = tuple(map(protected, op.inputs)), tuple(map(protected, op.outputs))
+        guarded = new_record(ForwardOperation, (op.op_name, *values, *op[3:]))
+        upstreams = list(map(protected, upstreams))
     try:
         result = rule.backward(guarded, *upstreams)  # type: ignore[misc]
     except Exception as error:
@@ -54,10 +54,6 @@ def _on_arrays(op: ForwardOperation, rule: Rule, upstreams: Sequence[Array]) -> 
             error.add_note("A rule may not write to its arguments: use g = g * x for g *= x.")
         raise
     return [each if each is None else each._value for each in _checked(op, result)]
-
-
-def _protected(values: Sequence[Array]) -> tuple[Array, ...]:
-    return tuple([read_only(np.asarray(x) if isinstance(x, np.generic) else x) for x in values])
 
 
 def as_opaque_op(
@@ -88,16 +84,16 @@ def as_opaque_op(
             filled[i] = array
         inputs, outputs = tuple(filled[:inputs_end]), tuple(filled[inputs_end:outputs_end])
         attrs = CUSTOM_CALLS.get()[places[0]] if is_hot_call else record.attrs
-        plain = ForwardOperation(record.op_name, inputs, outputs, attrs, *record[4:])
+        plain = new_record(ForwardOperation, (record.op_name, inputs, outputs, attrs, *record[4:]))
         with using(current().for_arrays()):
             gradients = _on_arrays(plain, rule, filled[outputs_end:])
-        for i in wanted if keep_none else ():
-            if given.setdefault(i, gradients[i] is not None) != (gradients[i] is not None):
+        results = []
+        for i in wanted:
+            found = gradients[i]
+            if keep_none and given.setdefault(i, found is not None) != (found is not None):
                 raise LookupError(f"The gradient rule of {_name(plain)} gives None only at times.")
-        return tuple(
-            zeros(filled[i].shape, filled[i].dtype) if gradients[i] is None else gradients[i]
-            for i in wanted
-        )
+            results.append(zeros(filled[i].shape, filled[i].dtype) if found is None else found)
+        return tuple(results)
 
     # A custom_gradient's rule is a closure, with inputs that are hidden from this op.
     name, is_closure = _name(op) + OPAQUE_RULE, "rule" in op.attrs and not is_hot_call
@@ -121,14 +117,14 @@ def _name(op: ForwardOperation) -> str:
 
 
 def _checked(op: ForwardOperation, result: Any) -> list[Array]:
-    name, count = _name(op), len(op.inputs)
+    count = len(op.inputs)
     gradients = list(result) if isinstance(result, (tuple, list)) else [result]
     if "list_lengths" in op.attrs:
         gradients = [x for each in gradients for x in (each if type(each) is list else [each])]
     if len(gradients) != count:
         raise ValueError(
-            f"The gradient rule of {name} returned {len(gradients)} values for {count} inputs. "
-            "Return one for each input, with None for any that has no gradient."
+            f"The gradient rule of {_name(op)} returned {len(gradients)} values for {count} "
+            "inputs. Return one for each input, with None for any that has no gradient."
         )
     return [
         _checked_one(op, i, gradient) if op.needs[i] and gradient is not None else None
@@ -140,9 +136,9 @@ def _checked_one(op: ForwardOperation, i: int, gradient: Any) -> Tensor:
     like = op.inputs[i]
     if type(gradient) in PYTHON_NUMBERS:
         gradient = np.asarray(gradient, np.result_type(gradient, like.dtype))
-    if not isinstance(gradient, Tensor):  # copied, since the rule may keep and reuse its array
-        gradient = wrap(as_numeric(gradient, f"The gradient rule of {_name(op)}").copy())
-    if gradient.shape == like.shape and gradient.dtype == like.dtype:
+    if not isinstance(gradient, Tensor):
+        gradient = wrap(own_copy(gradient, f"The gradient rule of {_name(op)}"))
+    if gradient._value.shape == like.shape and gradient._value.dtype == like.dtype:
         return gradient  # type: ignore[no-any-return]
 
     said = f"The gradient rule of {_name(op)} returned"

@@ -9,10 +9,13 @@ import numpy as np
 
 from gradtape.ops import buffers, nest
 from gradtape.ops.listeners import current
-from gradtape.ops.tensor import Tensor, is_trainable
+from gradtape.ops.placement import LEASES
+from gradtape.ops.tensor import Tensor, is_trainable, wrap
 from gradtape.ops.values import array, as_tensor, identity, matching
 
 Argnums: TypeAlias = int | Sequence[int]
+
+_FLOATS = frozenset({np.dtype(np.float32), np.dtype(np.float64)})
 
 
 def is_number_list(x: Any) -> bool:
@@ -21,7 +24,7 @@ def is_number_list(x: Any) -> bool:
         return False
     if type(x[0]) is list:
         return all(is_number_list(row) and len(row) == len(x[0]) for row in x)
-    return all(isinstance(item, int | float | complex) for item in x)
+    return all(map(isinstance, x, repeat((int, float, complex))))
 
 
 def as_primals(values: Any, call: str, name: str) -> Any:
@@ -32,7 +35,7 @@ def as_primals(values: Any, call: str, name: str) -> Any:
 
     def primal(leaf: Any) -> Tensor:
         tensor = None if leaf is None or isinstance(leaf, str) else new_tensor(leaf)
-        if tensor is not None and is_trainable(tensor.dtype):
+        if tensor is not None and is_trainable(tensor._value.dtype):
             return tensor
         found = f"a {type(leaf).__name__}" if tensor is None else f"{tensor.dtype} values"
         place = [x is leaf for x in nest.flatten(values, is_number_list)].index(True)
@@ -45,7 +48,9 @@ def as_primals(values: Any, call: str, name: str) -> Any:
 
 
 def new_tensor(x: Any) -> Tensor:
-    """`gt.array`, by the shortest way for a tensor."""
+    """`gt.array`, by the shortest way for a tensor or a plain array of floats."""
+    if type(x) is np.ndarray and x.dtype in _FLOATS and not LEASES:
+        return wrap(x.copy("K"))
     return identity(x) if isinstance(x, Tensor) else array(x)
 
 
@@ -80,7 +85,8 @@ def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
 
     `fresh` is the part of it whose tensors nobody else holds, so that it may need no copy.
     """
-    if _has_tensor(nest.flatten(arguments)) or current().active():
+    stack, has_tensor = current(), any(map(isinstance, nest.flatten(arguments), repeat(Tensor)))
+    if has_tensor or (stack.listeners and stack.active()):
         return result
 
     def plain(x: Any) -> Any:
@@ -90,12 +96,8 @@ def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
             return x._value
         return np.array(x._value) if x._value.ndim else x._value[()]
 
-    spare = set(map(id, nest.flatten(fresh)))
+    spare = () if fresh is None else set(map(id, nest.flatten(fresh)))
     return nest.map_leaves(plain, result)
-
-
-def _has_tensor(leaves: list[Any]) -> bool:
-    return any(map(isinstance, leaves, repeat(Tensor)))
 
 
 def _owns_its_memory(x: Tensor) -> bool:
@@ -120,6 +122,7 @@ def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, A
 def directions_of(primals: Any, tangents: Any) -> list[Tensor]:
     """The tangent of each leaf of the primals, as a tensor of its shape and dtype."""
     given = nest.flatten_like(primals, tangents, "tangents")
+    given = [new_tensor(x) if type(x) is np.ndarray else x for x in given]
     return list(map(matching, given, nest.flatten(primals), repeat("A tangent"), repeat("primal")))
 
 

@@ -68,8 +68,11 @@ class _Call(Body):
 
     def run(self, args: Any, kwargs: Any) -> Any:
         self.args, self.kwargs = args, kwargs
-        inputs = [x for x in nest.flatten(args) if isinstance(x, Tensor)]
-        self.in_vmap = any(isinstance(x._value, Batched) for x in inputs)
+        self.slots, inputs, self.in_vmap = nest.flatten(args), [], False
+        for x in self.slots:
+            if isinstance(x, Tensor):
+                inputs.append(x)
+                self.in_vmap |= isinstance(x._value, Batched)
         try:
             self.results = self._run_body(args)
         except (TypeError, ValueError):
@@ -79,13 +82,13 @@ class _Call(Body):
             self.results, self.loops = self._for_each_example(self._run_body, args), True
             if self.snapshots or self.keys:
                 raise
-        self.variables = self.trainable_variables()
+        self.variables = self.trainable_variables() if self.snapshots else []
         if self.variables and not _takes_variables(self.grad_fn):
             raise TypeError(
                 f"{self.name} reads {len(self.variables)} trainable variables, which would get no "
                 "gradient. Give its grad_fn the keyword variables=, or pass them as arguments."
             )
-        self.inputs = inputs + [self.snapshots[variable] for variable in self.variables]
+        self.inputs = [*inputs, *map(self.snapshots.__getitem__, self.variables)]
         return self.with_rules(
             _custom,
             self.inputs,
@@ -109,8 +112,7 @@ class _Call(Body):
 
     def _rules_are_opaque(self) -> bool:
         """Whether the rules may hold values made in plain NumPy, which pass for constants."""
-        slots = nest.flatten(self.args)
-        return self.left_tensors and not all(_sees_only(f, slots) for f in self.returned[1:])
+        return self.left_tensors and not all(_sees_only(f, self.slots) for f in self.returned[1:])
 
     @property
     def call(self) -> tuple[Callable[..., Any], Any, Any]:
@@ -142,7 +144,9 @@ class _Call(Body):
     def _rule(self, which: int, values: list[Tensor], **keywords: Any) -> Any:
         if not (self.loops or (self.in_vmap and self._rules_are_opaque())):
             try:
-                with using(current().plus(Recall(self)) if self.snapshots else current()):
+                if not self.snapshots:
+                    return self.returned[which](*values, **keywords)
+                with using(current().plus(Recall(self))):
                     return self.returned[which](*values, **keywords)
             except (TypeError, ValueError):
                 if not self.in_vmap:
@@ -176,12 +180,12 @@ class _Call(Body):
 
     def _by_slot(self, returned: Any) -> list[Array]:
         """The gradients of the tensors among the arguments. The other slots may be left out."""
-        if isinstance(returned, tuple | list) and len(returned) == len(self.args):
+        if isinstance(returned, (tuple, list)) and len(returned) == len(self.args):
             returned = [  # one None serves for a whole nest
                 [None] * len(nest.flatten(arg)) if gradient is None else gradient
                 for gradient, arg in zip(returned, self.args, strict=True)
             ]
-        gradients, slots = nest.flatten(returned), nest.flatten(self.args)
+        gradients, slots = nest.flatten(returned), self.slots
         wanted = [i for i, slot in enumerate(slots) if isinstance(slot, Tensor)]
         if len(gradients) == len(wanted):
             return gradients

@@ -48,11 +48,9 @@ def jvp(f: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fals
     )
 
 
+@np.errstate(all="ignore")
 def _has_nan(tensors: list[Tensor]) -> bool:
-    if current().listeners:
-        return found_nan(tensors)
-    with np.errstate(all="ignore"):
-        return any_nan(*map(unwrap, tensors))
+    return found_nan(tensors) if current().listeners else any_nan(*map(unwrap, tensors))
 
 
 def _by_tapes(f: Callable[..., Any], inputs: Any, directions: Any, tangent: Any) -> Any:
