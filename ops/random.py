@@ -27,6 +27,7 @@ DRAWS: dict[Op, Draw] = {}  # for each op, `draw(key, *parameters, size, **attrs
 _FEW = 512  # draws, which take less time than seeding a generator
 _MANY = 4096  # draws, from which a few passes over whole arrays beat NumPy's loop
 _BLOCK = 4096  # places whose draws are made together, to be handed out a few at a time
+_CACHED = 2**15  # pairs of draws that stay in the cache from one pass to the next
 _NARROW = 2**20  # bounds between which a float64 chooses evenly, to one part in 2**32
 _DOUBLE = np.dtype(np.float64)
 _NUMBERS = frozenset(PYTHON_NUMBERS)
@@ -178,12 +179,19 @@ def _standard_normal(generator: Any, size: Shape, dtype: Any) -> Array:
     count = math.prod(size)
     if count < _MANY or dtype != np.float32:
         return generator.standard_normal(size, dtype)
-    # Box and Muller's way: a random radius and angle give two draws. NumPy has vector code for
-    # these functions in float32 alone. With 31 bits in the radius, draws reach 6.6 deviations.
-    pairs = (count + 1) // 2
-    draws = buffers.empty((2, pairs), dtype)
-    draws[...] = generator.bit_generator.random_raw(pairs).view(np.int32).reshape(2, pairs)
-    share, angle = draws
+    draws = buffers.empty((2, (count + 1) // 2), dtype)
+    for start in range(0, draws.shape[1], _CACHED):
+        _fill_with_normals(draws[:, start : start + _CACHED], generator)
+    return draws.reshape(-1)[:count].reshape(size)
+
+
+def _fill_with_normals(pairs: Array, generator: Any) -> None:
+    """Box and Muller's way: a random radius and angle give two draws, of up to 6.6 deviations.
+
+    NumPy has vector code for these functions in float32 alone.
+    """
+    share, angle = pairs
+    pairs[...] = generator.bit_generator.random_raw(len(share)).view(np.int32).reshape(2, -1)
     np.abs(share, out=share)
     share += 0.5
     share *= 2.0**-31
@@ -191,10 +199,9 @@ def _standard_normal(generator: Any, size: Shape, dtype: Any) -> Array:
     radius = np.log(share)
     radius *= -2
     np.sqrt(radius, out=radius)
-    np.cos(angle, out=draws[0])
-    np.sin(angle, out=draws[1])
-    draws *= radius
-    return draws.reshape(-1)[:count].reshape(size)
+    np.cos(angle, out=share)
+    np.sin(angle, out=angle)
+    pairs *= radius
 
 
 _normal = functools.partial(_floats, _standard_normal)
