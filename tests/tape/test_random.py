@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from scipy import special, stats
-from support import NO_WARNINGS, assert_close
+from support import NO_WARNINGS, assert_close, new_op
 
 import gradtape as gt
 
@@ -237,3 +237,17 @@ def test_the_stream_is_the_same_however_a_function_runs(size):
 
     compiled = gt.function(draws)
     assert run(draws) == run(compiled) == run(taped)
+    assert compiled.replays >= 2, compiled.explain()
+
+
+def test_a_replay_keeps_the_order_of_a_kernels_own_draws():
+    noisy = new_op(lambda x: x + gt.random.random().item())
+
+    def f(x):
+        return noisy(x), gt.random.random(2) * x
+
+    found = []
+    for each in (f, gt.function(f)):
+        gt.random.seed(0)
+        found.append([np.asarray(each(np.ones(2))).tolist() for _ in range(3)])
+    assert found[0] == found[1]
