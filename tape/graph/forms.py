@@ -72,6 +72,8 @@ def _dtypes(op: Op, inputs: Sequence[Any], attrs: Attrs) -> list[DType]:
         return [np.dtype(np.uint64)]
     if name.endswith("Update"):  # a variable's value, then its slots
         return [x.dtype for x in (inputs[0], *inputs[3:])]
+    if name == "RunningMoments":
+        return [x.dtype for x in inputs[1:]]
     if not op.differentiable:  # positions, or random draws
         return [np.dtype(attrs.get("dtype", np.intp))]
     if name in _LIKE_FIRST:
