@@ -13,20 +13,22 @@ from gradtape.graph.native import runtime
 
 _LONG = 1e-3  # seconds, from which workers always help
 _TRIAL = 4  # runs of each kind
-_PERIOD = 200  # runs
+_PERIOD = 256  # runs from one trial to the next; fewer at first, while the machine settles
 
 
 class Sharing:
     """Runs one program in the way that was faster at the last trial."""
 
     def __init__(self) -> None:
-        self._runs = -1
+        self._runs, self._period = 0, 4 * _TRIAL
         self._fastest = {True: 0.0, False: math.inf}  # by whether the work was shared
 
     def run(self, work: Callable[[int | None], Any]) -> Any:
         """Call `work` with the workers' job, or with None."""
-        self._runs = runs = (self._runs + 1) % _PERIOD
-        fastest = self._fastest
+        runs, fastest = self._runs, self._fastest
+        self._runs = runs + 1
+        if runs + 1 >= self._period:
+            self._runs, self._period = 0, min(2 * self._period, _PERIOD)
         if runs >= 2 * _TRIAL:
             return runtime.workers.lend(work) if fastest[True] <= fastest[False] else work(None)
         shares = runs < _TRIAL

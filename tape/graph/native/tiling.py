@@ -97,8 +97,7 @@ def _with_pieces(kernel: ContractionKernel, tasks: int) -> ContractionKernel:
             parts = turns(levels)  # the time goes to reading `b`, which is best done in bands
     # A low tile does little with each row of the panel, so that must come from the nearest cache.
     room = _PANEL_BYTES if kernel.height > 3 else _CACHE_BYTES
-    is_narrow = parts > 1 and abs(levels[-1].a) < 512
-    longest = min(_NEAR_DEPTH if is_narrow else _DEPTH, room // kernel.panel.row_bytes)
+    longest = min(_NEAR_DEPTH if parts > 1 else _DEPTH, room // kernel.panel.row_bytes)
 
     i = next(i for i in range(len(levels)) if turns(levels[i + 1 :]) <= longest)
     level, rest = levels[i], levels[i + 1 :]

@@ -15,6 +15,8 @@ def test_a_short_program_follows_whichever_way_is_faster(unit, monkeypatch):
         return bool(job)
 
     shares = []
+    for _ in range(16 + 32 + 64 + 128):
+        chooser.run(work)
     for cost_shared[0] in (1, 3, 1):
-        shares.append(sum(chooser.run(work) for _ in range(200)))
-    assert shares == ([196, 4, 196] if unit < 1e-3 else [200] * 3)
+        shares.append(sum(chooser.run(work) for _ in range(256)))
+    assert shares == ([252, 4, 252] if unit < 1e-3 else [256] * 3)
