@@ -130,7 +130,7 @@ def enlarged(sample, elements, rival=None):
     best, best_size = sample.args, 0
     start, rank = max(x.size for x in sample.args), max(1, *[x.ndim for x in sample.args])
     for stretch in STRETCHES:
-        for goal in elements / np.sqrt(10) ** np.arange(8)[::-1]:
+        for step, goal in enumerate(elements / np.sqrt(10) ** np.arange(8)[::-1]):
             rng = np.random.default_rng(0)
             try:
                 shapes = [
@@ -147,7 +147,7 @@ def enlarged(sample, elements, rival=None):
             if not all(np.isfinite(x).all() for x in results):
                 break
             size = max(x.size for x in [*args, *results])
-            if size < elements / 1000 and not has_gradient(sample, args, results):
+            if step == 0 and not has_gradient(sample, args, results):
                 break
             if size > best_size:
                 best, best_size = args, size
