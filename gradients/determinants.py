@@ -3,7 +3,7 @@
 import numpy as np
 
 from gradtape.gradients.registry import builtin_rule
-from gradtape.ops.determinants import cofactors
+from gradtape.ops.determinants import cofactors, cofactors_given
 from gradtape.ops.elementwise import conj, multiply, select
 from gradtape.ops.matrices import adjoint, on_diagonal
 from gradtape.ops.op import Array
@@ -12,9 +12,14 @@ from gradtape.ops.solvers import solved
 from gradtape.ops.values import stop_gradient
 
 
-@builtin_rule("Det", saves="inputs", discards=False)
+@builtin_rule("Det", discards=False)
 def det_gradient(op: ForwardOperation, grad: Array) -> tuple[Array]:
-    return (multiply(grad[..., None, None], conj(cofactors(op.inputs[0]))),)
+    return (multiply(grad[..., None, None], conj(cofactors_given(*op.inputs, *op.outputs))),)
+
+
+@builtin_rule("CofactorsGivenDet", saves=(0,), discards=False)
+def cofactors_given_gradient(op: ForwardOperation, grad: Array) -> tuple[Array, None]:
+    return conj(cofactors(op.inputs[0], conj(grad))), None  # that is the whole derivative
 
 
 @builtin_rule("Cofactors", saves="inputs", discards=False)

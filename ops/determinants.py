@@ -1,17 +1,17 @@
 """Determinants, and their derivatives of every order, which exist at singular matrices too."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.batching import Call, all_batched
+from gradtape.ops.batching import all_examples
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.matrices import matrices, matrix_op, on_diagonal
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.op import Array, Shape, same_shape
 from gradtape.ops.overrides import implements
+from gradtape.ops.product_slopes import products_after, products_before
 
 _EXPANDABLE = 6  # rows; beyond this, expansion by minors has too many terms
 _MANY = 8192  # matrices, which are expanded together while their minors are still in the cache
@@ -65,10 +65,7 @@ def _cofactors_by_minors(a: Array) -> Array:
 
 
 def _products_of_others(x: Array) -> Array:
-    before, after = np.ones_like(x), np.ones_like(x)
-    before[..., 1:] = np.cumprod(x[..., :-1], -1)
-    after[..., :-1] = np.cumprod(x[..., :0:-1], -1)[..., ::-1]
-    return before * after
+    return products_before(x) * products_after(x)
 
 
 def _by_svd(a: Array, direction: Array = None) -> Array:
@@ -89,25 +86,24 @@ def _by_svd(a: Array, direction: Array = None) -> Array:
     return np.where(finite, orientation, np.nan) * (u_bar @ inner @ vh_bar)
 
 
-def _cofactors(a: Array) -> Array:
+def _cofactors(a: Array, determinants: Array) -> Array:
     n = a.shape[-1]
     if n <= 3 and a.size <= _MANY * n * n:
         return _cofactors_by_minors(a)
-    stack = a.reshape(-1, n, n)
+    stack, determinants = a.reshape(-1, n, n), determinants.reshape(-1, 1, 1)
     if n > 3 and (n >= _EXPANDABLE or len(stack) < _MANY / 16):
-        return _cofactors_by_inverse(stack).reshape(a.shape)
+        return _cofactors_by_inverse(stack, determinants).reshape(a.shape)
     result = buffers.empty(stack.shape, a.dtype)
     for start in range(0, len(stack), _MANY):
         result[start : start + _MANY] = _cofactors_by_minors(stack[start : start + _MANY])
     if n > 3:  # long expansions can cancel, which shows as cofactors far smaller than their terms
-        accurate = _squares(result) > 1e-5 * _squares(stack) ** (n - 1)
-        result[~accurate] = _cofactors_by_inverse(stack[~accurate])
+        doubtful = ~(_squares(result) > 1e-5 * _squares(stack) ** (n - 1))
+        result[doubtful] = _cofactors_by_inverse(stack[doubtful], determinants[doubtful])
     return result.reshape(a.shape)
 
 
-def _cofactors_by_inverse(stack: Array) -> Array:
+def _cofactors_by_inverse(stack: Array, determinants: Array) -> Array:
     n, limits = stack.shape[-1], np.finfo(stack.dtype)
-    determinants = np.linalg.det(stack)[:, None, None]
     regular = np.abs(determinants) >= limits.tiny
     invertible = stack if regular.all() else np.where(regular, stack, on_diagonal(stack))
     inverses = np.linalg.inv(invertible)
@@ -128,8 +124,8 @@ def _squares(stack: Array) -> Array:
 def _det_gradient(a: Array, *directions: Array) -> Array:
     """The cofactors of `a`, differentiated once along each direction."""
     n = a.shape[-1]
-    if not directions:
-        return _cofactors(a)
+    if not directions:  # the smallest matrices need no determinants, only their shape
+        return _cofactors(a, np.linalg.det(a) if n > 3 else np.empty(a.shape[:-2]))
     if len(directions) == 1 and n > 4:
         return _by_svd(a, *directions)
     # A determinant is linear in each row, so the last direction replaces one row at a time.
@@ -141,8 +137,15 @@ def _det_gradient(a: Array, *directions: Array) -> Array:
     return total
 
 
-def _batch_det_gradient(call: Call, inputs: Sequence[Array], is_batched: Sequence[bool]) -> Array:
-    return call(*all_batched(inputs, is_batched))
+def _with_short_cut(a: Array, determinants: Array) -> Array:
+    try:
+        return _cofactors(a, determinants)
+    except np.linalg.LinAlgError:  # the search for discarded elements changes saved values
+        return _det_gradient(a)
 
 
-cofactors = primitive("Cofactors", _det_gradient, batch=_batch_det_gradient, shape=lambda a, *_: a)
+cofactors = primitive("Cofactors", _det_gradient, batch=all_examples, shape=same_shape)
+# The same, from the matrices and their determinants, which are only a short cut.
+cofactors_given = primitive(
+    "CofactorsGivenDet", _with_short_cut, batch=all_examples, shape=same_shape
+)
