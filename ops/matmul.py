@@ -11,6 +11,8 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
 
+_RUN = 1024  # tiny matrices, which stay in the cache together
+
 
 def product_shape(a: Shape, b: Shape) -> Shape:
     """The shape of `a @ b`."""
@@ -30,12 +32,43 @@ def _for_blas(x: Array) -> Array:
     return x if x.itemsize in strides and min(strides) > 0 else np.ascontiguousarray(x)
 
 
+def _are_many_and_tiny(a: Array, b: Array) -> bool:
+    """Whether calling BLAS for each pair of real matrices would cost more than their product."""
+    if not (a.ndim == b.ndim == 3 and len(a) == len(b) >= _RUN / 8):
+        return False
+    return bool(a[0].size * b.shape[-1] <= 18 and a.dtype.kind == b.dtype.kind == "f")
+
+
+def _are_all_pairs(a: Array, b: Array, out: Array) -> bool:
+    """Whether each of many small matrices meets each of many others, as in `a[:, None] @ b`."""
+    if out.ndim < 4 or min(a.ndim, b.ndim) < 3 or out.size < _RUN:
+        return False
+    counts = math.prod(a.shape[:-2]), math.prod(b.shape[:-2])
+    is_small = 0 < math.prod(a.shape[-2:]) * b.shape[-1] <= 512
+    return is_small and min(counts) > 1 and math.prod(counts) == math.prod(out.shape[:-2])
+
+
+def _pair_up(a: Array, b: Array, out: Array) -> None:
+    rank = out.ndim - 2
+    a, b = (x.reshape((1,) * (out.ndim - x.ndim) + x.shape) for x in (a, b))
+    blocks = np.tensordot(a, b, (-1, -2))  # a's stack and rows, then b's stack and columns
+    interleaved = [i + side * (rank + 1) for i in range(rank + 1) for side in (0, 1)]
+    blocks = blocks.transpose(interleaved)
+    out.reshape(blocks.shape)[...] = blocks
+
+
 def matmul_into(a: Array, b: Array, out: Array) -> Array:
     """`np.matmul(a, b, out=out)` for a contiguous `out`, by the fastest route."""
     if a.ndim > 2 and b.ndim <= 2:  # one big product beats many small ones
         rows = math.prod(a.shape[:-1])
         flat = a.reshape(rows, a.shape[-1])
         np.matmul(_for_blas(flat), _for_blas(b), out=out.reshape(rows, *b.shape[1:]))
+    elif _are_all_pairs(a, b, out):
+        _pair_up(a, b, out)
+    elif _are_many_and_tiny(a, b):
+        for start in range(0, len(a), _RUN):  # the innermost loop runs along the stack
+            run = slice(start, start + _RUN)
+            np.einsum("nij,njk->nik", a[run], b[run], out=out[run], order="F")
     elif a.ndim > 2 and 1 in b.shape[-2:] and max(*a.shape[-2:], b.shape[-1]) <= 10:
         np.einsum("...ij,...jk->...ik", a, b, out=out)  # less overhead for each tiny matrix
     elif a.ndim > 1 and b.ndim > 1 and a.shape[-1] == 1:  # an outer product
