@@ -6,7 +6,7 @@ the result stays in registers while k runs. `tiling` chooses the sizes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gradtape.graph.native.ir import Code, Vector
@@ -43,6 +43,7 @@ class ContractionKernel(NamedTuple):
     columns: int
     height: int
     panel: Panel
+    low_tiles: int = 0  # the first few have a row less; otherwise the last overlaps the one before
     block: int = 1  # tiles
     packs: bool = False  # whether a task packs its panel first
     tile_stride: int = 0  # in `a`, if it comes packed
@@ -93,17 +94,23 @@ class ContractionKernel(NamedTuple):
             panel, summed = self.panel, self._summed_in(code, indices[-1])
             if self.packs:
                 panel, (b, summed) = panel.packed(), self._pack(code, b, summed)
+            kept = code.scratch(self.block * self._tile_bytes) if self.part > 1 else ""
             with code.loop(first_tile, end_tile) as tile:
-                left, place = self._tile_at(code, [a, b, result], tile)
-                totals = self._multiply(code, [left, b], panel, summed)
-                if self.part > 1:
+                for height, left, place in self._tile_at(code, [a, b, result], tile):
+                    totals = self._multiply(code, [left, b], height, panel, summed)
+                    if not kept:
+                        self._store(code, totals, place)
+                        continue
                     slot = code.emit(f"sub i64 {tile}, {first_tile}")
-                    self._add_up(code, totals, slot, code.emit(f"icmp eq i64 {piece}, {first}"))
+                    slot = code.advance(kept, slot, self._tile_bytes)
+                    _add_up(code, totals, slot, code.emit(f"icmp eq i64 {piece}, {first}"))
                     following = code.emit(f"add i64 {piece}, 1")
                     with code.only_if(code.emit(f"icmp eq i64 {following}, {end}")):
                         self._store(code, totals, place)
-                else:
-                    self._store(code, totals, place)
+
+    @property
+    def _tile_bytes(self) -> int:
+        return self.height * self.panel.row_bytes
 
     def _pack(self, code: Code, b: str, summed: list[Any]) -> tuple[str, list[Any]]:
         """Pack one piece of a panel on the stack. Gives the copy, and the levels that read it."""
@@ -123,52 +130,62 @@ class ContractionKernel(NamedTuple):
             levels[0] = length, *levels[0][1:]
         return levels
 
-    def _tile_at(self, code: Code, pointers: list[str], tile: Any) -> tuple[str, str]:
-        """Where a tile starts, in `a` and in the result."""
+    def _tile_at(
+        self, code: Code, pointers: list[str], tile: Any
+    ) -> Iterator[tuple[int, str, str]]:
+        """A branch for each height that a tile may have, and its start in `a` and in the result."""
         *indices, number = code.digits(tile, [level.length for level in self.tiles])
         a, _, result = _moved(code, pointers, indices, self.rows[:-1])
-        rows, tile_stride = self.rows[-1], self.tile_stride
-        row = code.moved_back(number, self.height, rows.length)
-        a = code.advance(a, number, tile_stride) if tile_stride else code.advance(a, row, rows.a)
-        return a, code.advance(result, row, rows.result)
+        rows, height = self.rows[-1], self.height
+        if self.low_tiles:
+            is_low = code.emit(f"icmp slt i64 {number}, {self.low_tiles}")
+            row = code.emit(f"mul i64 {number}, {height}")
+            row = code.emit(f"sub i64 {row}, {code.least(number, self.low_tiles)}")
+            starts = code.advance(a, row, rows.a), code.advance(result, row, rows.result)
+            with code.only_if(is_low):
+                yield height - 1, *starts
+            with code.only_if(code.emit(f"xor i1 {is_low}, true")):
+                yield height, *starts
+            return
+        first = code.moved_back(number, height, rows.length)
+        steps = (number, self.tile_stride) if self.tile_stride else (first, rows.a)
+        yield height, code.advance(a, *steps), code.advance(result, first, rows.result)
 
     def _multiply(
-        self, code: Code, pointers: list[str], panel: Panel, summed: list[tuple[Any, ...]]
+        self, code: Code, pointers: list[str], height: int, panel: Panel, summed: list[Any]
     ) -> list[Vector]:
         """The innermost loop. Gives the vectors of a tile, row by row."""
         dtype, lanes, across = panel.dtype, panel.lanes, len(panel.starts)
-        totals = [code.constant(0, dtype, lanes)] * (self.height * across)
+        totals = [code.constant(0, dtype, lanes)] * (height * across)
         with nested(code, pointers, summed, totals) as (a, b):
             for pointer, stride in zip((a, b), summed[-1][1:], strict=True):
                 if stride >= _FAR and turns(self.summed) > 128:
                     code.prefetch(code.advance(pointer, _AHEAD * stride + 20))
             right = panel.load(code, b)
-            for row in range(self.height):
+            for row in range(height):
                 left = code.load(code.advance(a, row, self.rows[-1].a), dtype, 0, lanes, 1)
                 for i, vector in enumerate(right, row * across):
                     totals[i] = left.times_plus(vector, totals[i])
         return totals
 
-    def _add_up(self, code: Code, totals: list[Vector], slot: str, is_first: str) -> None:
-        """Add a tile's totals from earlier pieces. The result cannot hold them: tiles overlap."""
-        dtype, lanes = self.panel.dtype, self.panel.lanes
-        nbytes = lanes * dtype.itemsize
-        kept = code.scratch(self.block * len(totals) * nbytes)
-        kept = code.advance(kept, slot, len(totals) * nbytes)
-        places = [code.advance(kept, i, nbytes) for i in range(len(totals))]
-        with code.only_if(is_first):
-            for place in places:
-                code.store(totals[0].match(0), place, dtype.itemsize, lanes)
-        for i, place in enumerate(places):
-            totals[i] = totals[i] + code.load(place, dtype, dtype.itemsize, lanes, lanes)
-            code.store(totals[i], place, dtype.itemsize, lanes)
-
     def _store(self, code: Code, totals: list[Vector], place: str) -> None:
         panel = Panel(self.panel.dtype, self.panel.width, self.panel.dtype.itemsize)
         across = len(panel.starts)
-        for row in range(self.height):
+        for row in range(len(totals) // across):
             vectors = totals[row * across : (row + 1) * across]
             panel.store(code, vectors, code.advance(place, row, self.rows[-1].result))
+
+
+def _add_up(code: Code, totals: list[Vector], kept: str, is_first: str) -> None:
+    """Add a tile's totals from earlier pieces. The result cannot keep them: tiles may overlap."""
+    dtype, lanes = totals[0].dtype, totals[0].lanes
+    places = [code.advance(kept, i, lanes * dtype.itemsize) for i in range(len(totals))]
+    with code.only_if(is_first):
+        for place in places:
+            code.store(totals[0].match(0), place, dtype.itemsize, lanes)
+    for i, place in enumerate(places):
+        totals[i] = totals[i] + code.load(place, dtype, dtype.itemsize, lanes, lanes)
+        code.store(totals[i], place, dtype.itemsize, lanes)
 
 
 def turns(levels: Sequence[Level]) -> int:

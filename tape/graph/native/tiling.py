@@ -33,9 +33,9 @@ def contraction(
     rows = _levels(a.shape[batch:split], a.strides[batch:split], None, result.strides[batch:-1])
     inner = _levels(a.shape[split:], a.strides[split:], b.strides[batch:-1], None)
     tallest = 12 if rows[-1].a % 4096 else 6  # rows a page apart share one set of the cache
-    height, width = _tile(rows[-1].length, columns, VECTOR_BYTES // a.dtype.itemsize, tallest)
+    height, width, low = _tile(rows[-1].length, columns, VECTOR_BYTES // a.dtype.itemsize, tallest)
     panel = Panel(a.dtype, width, b.strides[-1])
-    kernel = ContractionKernel(outer, rows, inner, columns, height, panel)
+    kernel = ContractionKernel(outer, rows, inner, columns, height, panel, low)
 
     is_small = turns(inner) * columns * a.dtype.itemsize <= 4 * _PANEL_BYTES
     if not batch and (reuses_b or (is_small and turns(rows) > 3 * _BLOCK_ROWS)):
@@ -68,23 +68,28 @@ def _levels(shape: tuple[int, ...], *strides: tuple[int, ...] | None) -> tuple[L
 
 
 @functools.lru_cache(1024)
-def _tile(rows: int, columns: int, lanes: int, tallest: int) -> tuple[int, int]:
-    """The height and width of the tile that covers a result in the fewest cycles."""
+def _tile(rows: int, columns: int, lanes: int, tallest: int) -> tuple[int, int, int]:
+    """The height and width of the tiles that take the fewest cycles, and how many are lower."""
 
-    def cycles(tile: tuple[int, int]) -> float:
-        height, vectors = tile
+    def step(height: int, vectors: int) -> float:
         # A cycle does two multiplications and nearly two loads. A total is busy for four cycles.
-        step = max(height * vectors, 1.25 * (height + vectors), 8) / 2 + height / 10 + vectors / 4
-        return step * ceil_div(rows, height) * ceil_div(columns, vectors * lanes)
+        return max(height * vectors, 1.25 * (height + vectors), 8) / 2 + height / 10 + vectors / 4
 
-    fitting = [
-        (height, vectors)
+    def cycles(choice: tuple[int, int, int]) -> float:
+        height, vectors, low = choice
+        high = ceil_div(rows, height) - low
+        total = high * step(height, vectors) + low * step(height - 1, vectors)
+        return total * ceil_div(columns, vectors * lanes) * (1.03 if low else 1)  # more to compile
+
+    choices = [
+        (height, vectors, low)
         for vectors in range(1, 6)
         for height in range(1, min(rows, tallest) + 1)
-        if (height + 1) * vectors < REGISTERS
+        for low in (0, -rows % height)
+        if (height + 1) * vectors < REGISTERS and low < ceil_div(rows, height)
     ]
-    height, vectors = min(fitting, key=cycles)
-    return height, min(columns, vectors * lanes)
+    height, vectors, low = min(choices, key=cycles)
+    return height, min(columns, vectors * lanes), low
 
 
 def _with_pieces(kernel: ContractionKernel, tasks: int) -> ContractionKernel:
@@ -143,7 +148,8 @@ def _with_packed_left(
     strip = Panel(a.dtype, kernel.height, rows.a, vector_bytes=128)  # one vector for a whole tile
     packing = PackKernel(strip, rows.length, ((summed.length, summed.a, strip.row_bytes),))
     levels = (summed._replace(a=strip.row_bytes),)
-    return kernel._replace(summed=levels, tile_stride=packing.panel_bytes), pack(packing, a)
+    kernel = kernel._replace(summed=levels, low_tiles=0, tile_stride=packing.panel_bytes)
+    return kernel, pack(packing, a)
 
 
 def _with_packed_right(
