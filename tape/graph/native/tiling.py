@@ -35,6 +35,13 @@ def contraction(
     tallest = 12 if rows[-1].a % 4096 else 6  # rows a page apart share one set of the cache
     height, width, low = _tile(rows[-1].length, columns, VECTOR_BYTES // a.dtype.itemsize, tallest)
     panel = Panel(a.dtype, width, b.strides[-1])
+    is_large = math.prod(result.shape) * turns(inner) > 5 * _TASK_WORK
+    if is_large and not is_long(a, summed) and (cut := _better_cut(columns, panel)):
+        launches = []
+        for index in ((..., slice(cut)), (..., slice(cut, None))):
+            part = a, b.indexed(index), result.indexed(index)
+            launches += contraction(*part, pack, reuses_b, batch, summed)
+        return launches
     kernel = ContractionKernel(outer, rows, inner, columns, height, panel, low)
 
     is_small = turns(inner) * columns * a.dtype.itemsize <= 4 * _PANEL_BYTES
@@ -90,6 +97,12 @@ def _tile(rows: int, columns: int, lanes: int, tallest: int) -> tuple[int, int, 
     ]
     height, vectors, low = min(choices, key=cycles)
     return height, min(columns, vectors * lanes), low
+
+
+def _better_cut(columns: int, panel: Panel) -> int:
+    """Where to split an odd number of vectors, if one width of panel would waste much; else 0."""
+    vectors = ceil_div(columns, panel.lanes)
+    return 3 * panel.lanes if vectors in (7, 11, 13) and vectors % len(panel.starts) else 0
 
 
 def _with_pieces(kernel: ContractionKernel, tasks: int) -> ContractionKernel:

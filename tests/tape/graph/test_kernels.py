@@ -214,7 +214,7 @@ def test_rolls(shift, axis):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "turned"),
-    [(256, 70, 75, True), (13, 2311, 37, True), (409, 1100, 19, False), (1700, 9, 21, False)],
+    [(256, 70, 75, True), (13, 2311, 37, True), (409, 1100, 19, False), (1700, 27, 53, False)],
 )
 def test_products_in_pieces_and_panels(rows, depth, columns, turned):
     def f(a, b):
