@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from gradtape.ops.deferred import catch_up_everywhere
 from gradtape.ops.late import load_ops
 from gradtape.ops.op import OPS, Kind
 
@@ -96,6 +97,7 @@ class GradientRegistry:
             rule = replace(backward, **traits)
         else:
             rule = _make_rule(backward, **traits)
+        catch_up_everywhere()  # an op that is put off would save what the usual rule reads
         token = self._table.set({**self._rules, **self.table(), op_name: rule})
         try:
             yield

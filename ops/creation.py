@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
@@ -70,7 +71,8 @@ def full(shape: Any, fill_value: Array, dtype: Any = None, order: str = "C") -> 
 @implements(np.asarray, np.asanyarray)
 def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: Any = None) -> Tensor:
     """A tensor as it is, or other values as a tensor. Gradients flow to any tensors among them."""
-    return a if type(a) is Tensor and (dtype is None or dtype == a.dtype) else array(a, dtype)
+    is_ready = type(a) in PLAIN_TENSORS and (dtype is None or dtype == a.dtype)
+    return a if is_ready else array(a, dtype)
 
 
 @implements(np.ascontiguousarray, np.asfortranarray)

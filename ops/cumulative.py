@@ -10,7 +10,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.indexing import flat_or_axis
-from gradtape.ops.op import Array, same_shape
+from gradtape.ops.op import Array, accepts_all, same_shape
 from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import implements, refuse
 from gradtape.ops.reductions import as_axes, masked, total_dtype
@@ -45,7 +45,12 @@ def accumulate_kernel(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = Fals
     return result.astype(x.dtype, copy=False) if x.dtype.kind in "fc" else result
 
 
-_ALONG_AXIS: dict[str, Any] = {"arity": 1, "batch": along_axis, "shape": same_shape}
+_ALONG_AXIS: dict[str, Any] = {
+    "arity": 1,
+    "batch": along_axis,
+    "shape": same_shape,
+    "check": accepts_all,
+}
 running_sum = primitive(
     "CumSum", functools.partial(accumulate_kernel, np.add), kind="linear", **_ALONG_AXIS
 )

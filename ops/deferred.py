@@ -1,23 +1,27 @@
 """`Deferred`: the result of an op that a hot loop has put off, to run with the backward pass."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gradtape.ops.listeners import current
 from gradtape.ops.op import Shape
 from gradtape.ops.tensor import Tensor, next_id
+
+# For each `with` statement, the one deferral that may still have ops to run.
+PENDING: dict[int, weakref.ref[Any]] = {}
 
 
 class Place:
     """One result in a sequence of ops that recurs. Its shape and dtype are the same every time."""
 
-    __slots__ = ("dtype", "ndim", "shape", "size")
+    __slots__ = ("dtype", "is_fixed", "ndim", "shape", "size")
 
-    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], is_fixed: bool) -> None:
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
+        self.is_fixed = is_fixed  # whether its value is too
 
 
 class Deferred(Tensor):
@@ -71,9 +75,8 @@ class Deferred(Tensor):
     def become(self, value: Any, tensor_id: int, twin: Tensor | None = None) -> None:
         """Turn into a plain tensor. If tapes have recorded a `twin`, it lives as long as this."""
         self._final_value, self._final_id, self._tapes = value, tensor_id, ()
-        self._place = value if twin is None else twin  # another thread may be reading the shape
-        self.__class__ = Tensor  # type: ignore[assignment]
-        self._deferral = None
+        kept = self._place if twin is None else twin  # another thread may be reading the shape
+        self._place, self.__class__, self._deferral = kept, Tensor, None  # type: ignore[assignment]
 
 
 def _computed(tensor: Tensor) -> Tensor:
@@ -82,11 +85,16 @@ def _computed(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def catch_up_everywhere() -> None:
+    """Run all the ops that were put off, also those of tapes that are closed by now."""
+    for ref in list(PENDING.values()):
+        if deferral := ref():
+            deferral.catch_up()
+
+
 def boundary_id() -> int:
     """A number between the ids of the tensors so far, deferred ones too, and those to come."""
-    for listener in current().own:
-        if deferral := listener.deferral:
-            deferral.catch_up()
+    catch_up_everywhere()
     return next_id()
 
 

@@ -55,8 +55,8 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Attrs) -> Any:
             operands = [np.asarray(x) for x in operands]
         if stack.plain:
             return run_kernel(op, operands, attrs)
-    elif stack.deferral and stack.quick == len(OPEN):
-        deferred = stack.deferral.defer(op, operands, attrs)
+    elif (deferral := stack.deferral) and stack.quick == len(OPEN):
+        deferred = deferral.defer(op, operands, attrs)
         if deferred is not None:
             return deferred
 

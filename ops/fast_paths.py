@@ -45,8 +45,8 @@ def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
         stack = current()
         if stack.quick != len(OPEN):
             return apply(op, (x,), attrs)
-        if stack.deferral:
-            out = stack.deferral.defer(op, (x,), attrs) if type(x) in PLAIN_TENSORS else None
+        if deferral := stack.deferral:
+            out = deferral.defer(op, (x,), attrs) if type(x) in PLAIN_TENSORS else None
             return apply(op, (x,), attrs) if out is None else out
         if type(x) is not Tensor:
             if not isinstance(x, Tensor):
@@ -77,13 +77,13 @@ def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
         stack = current()
         if stack.quick != len(OPEN):
             return apply(op, (x, y), {})
-        if stack.deferral:
+        if deferral := stack.deferral:
             if type(x) not in _READY:
                 x = _read(x)
             if type(y) not in _READY:
                 y = _read(y)
             is_ready = type(x) in _READY and type(y) in _READY
-            out = stack.deferral.defer(op, (x, y), {}) if is_ready else None
+            out = deferral.defer(op, (x, y), {}) if is_ready else None
             return apply(op, (x, y), {}) if out is None else out
         if type(x) is Tensor:
             a, x_id = x._value, x.id

@@ -51,6 +51,7 @@ nanargmin = _position_of_extreme("NanArgMin", np.nanargmin)
 _argsort = primitive(
     "ArgSort",
     lambda x, axis, kind: x.argsort(axis, kind),
+    check=accepts_all,
     arity=1,
     differentiable=False,
     batch=along_axis,
@@ -59,6 +60,7 @@ _argsort = primitive(
 _argpartition = primitive(
     "ArgPartition",
     lambda x, kth, axis: x.argpartition(kth, axis),
+    check=accepts_all,
     arity=1,
     differentiable=False,
     batch=along_axis,

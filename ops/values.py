@@ -126,4 +126,4 @@ def matching(value: Any, like: Array, name: str, role: str) -> Tensor:
         )
     if tensor.dtype.kind == "c" and like.dtype.kind != "c":
         raise TypeError(f"{name} is complex where its {role} is real. Pass a real value.")
-    return (tensor if tensor.dtype == like.dtype else cast(tensor, like.dtype))._read()
+    return tensor if tensor.dtype == like.dtype else cast(tensor, like.dtype)

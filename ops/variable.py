@@ -48,6 +48,12 @@ class Variable(Tensor):
         for listener in current().listeners:
             listener.on_assign(self, self._snapshot)
 
+    # These do not need the value, which a hot loop may have put off.
+    shape, dtype, ndim, size = (
+        property(attrgetter(f"_snapshot.{name}"), doc=getattr(Tensor, name).__doc__)
+        for name in ("shape", "dtype", "ndim", "size")
+    )
+
     @property
     def _value(self) -> Any:
         return self._snapshot._value

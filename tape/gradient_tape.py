@@ -46,8 +46,8 @@ class GradientTape:
         self.persistent, self.debug = persistent, debug
         if debug:
             from gradtape.explain import DebugTape
-        self._recorder = (DebugTape if debug else Tape)(watch_accessed_variables)
         self._inside = self._was_entered = False
+        self._recorder = (DebugTape if debug else Tape)(watch_accessed_variables)
         self._remains: Callable[[], Wiring] | None = None  # set once the tape is used up
         self._used_up_by = ""
         self._site: Any = None  # names the code that enters the tape
@@ -85,8 +85,7 @@ class GradientTape:
     def __del__(self) -> None:
         # Recorded tensors refer to the inner tape, and may outlive this one.
         if tape := getattr(self, "_recorder", None):
-            if self._inside or tape.active:
-                tape.close()
+            tape.close()  # Ctrl-C may have kept `__exit__` from doing so
             if deferral := tape.deferral:
                 deferral.abandon(tape)
             else:
@@ -308,6 +307,8 @@ class GradientTape:
         targets = tensor_leaves(target, call, "target", trainable=True)
         leaves = tensor_leaves(sources, call, "sources", trainable=True)
         tape = self._recorder if call == "gradient" else self._tape
+        if (deferral := tape.deferral) and Deferred in map(type, leaves):
+            deferral.vouch_for(tape, leaves)
         for i, source in enumerate(leaves):
             if isinstance(source, Variable) or (type(source) is Deferred and tape.deferral):
                 continue

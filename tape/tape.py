@@ -264,7 +264,7 @@ class Tape(Listener):
         return outputs
 
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
-        if snapshot.id not in self._uses and self._would_watch(variable):
+        if self._would_watch(variable) and snapshot.id not in self._uses:
             self._add_leaf(snapshot.id)
             self.variables.setdefault(variable, []).append(snapshot.id)
 

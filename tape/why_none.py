@@ -1,6 +1,8 @@
 """Explaining why a source got no gradient."""
 
+import copy
 from collections.abc import Sequence
+from itertools import compress
 from operator import attrgetter
 
 from gradtape.ops.op import OPS
@@ -27,6 +29,17 @@ class Wiring:
         self.cuts, self.variables, self.registry = tape.cuts, tape.variables, tape.registry
         self.watches_variables = tape.watch_accessed_variables
 
+    def without(self, ids: set[int], cuts: dict[int, set[str]]) -> "Wiring":
+        """The records and cuts other than these, and no variables."""
+        rest, is_kept = copy.copy(self), [each not in ids for each in self.ids]
+        rest.ids, rest.names = (
+            list(compress(self.ids, is_kept)),
+            list(compress(self.names, is_kept)),
+        )
+        rest.input_ids, rest.variables = list(compress(self.input_ids, is_kept)), {}
+        rest.cuts = {each: ways - cuts.get(each, set()) for each, ways in self.cuts.items()}
+        return rest
+
     def add_records_of(self, other: "Wiring", new_ids: dict[int, int]) -> None:
         """Take over the records of a tape that ran the same ops on tensors with other ids."""
 
@@ -36,9 +49,8 @@ class Wiring:
         self.ids += renamed(other.ids)
         self.names += other.names
         self.input_ids += map(renamed, other.input_ids)
-        self.cuts = (
-            dict(zip(renamed(list(other.cuts)), other.cuts.values(), strict=True)) | self.cuts
-        )
+        cuts = zip(renamed(list(other.cuts)), other.cuts.values(), strict=True)
+        self.cuts = self.cuts | {each: ways.union(self.cuts.get(each, ())) for each, ways in cuts}
 
     def why_none(self, targets: list[Tensor], source: Tensor) -> str | None:
         """Where the path from a source to the targets broke, or None if it is whole."""

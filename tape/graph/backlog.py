@@ -23,6 +23,7 @@ class Backlog:
     def __init__(self) -> None:
         self._context = contextvars.copy_context()  # that of the calls, whoever asks later
         self._results: dict[Place, Tensor] = {}
+        self._attempts = 0
         self.clear()
 
     def clear(self) -> None:
@@ -39,11 +40,9 @@ class Backlog:
         """Make the calls one by one, so that the tapes record them and the results get values."""
         waiting = self.waiting()
         if self.steps:
-            # A watch among these calls comes at its proper time, so none may count as late.
-            last_read, self.operands.last_read = self.operands.last_read, {}
+            self._attempts += 1
             job = tapes, inputs or self.operands.inputs, {x._place for x in waiting}, outermost
             self._results, self.steps = self._context.copy().run(self._make_calls, *job), []
-            self.operands.last_read = last_read
         for x in waiting:  # after an interrupt, the next call carries on here
             twin = self._results[x._place]
             self.operands.known.setdefault(twin.id, x._place)
@@ -65,7 +64,8 @@ class Backlog:
             if step.scene != scene:
                 numbers, errstate = scene = step.scene
                 STACK.set(Stack((*outermost, *[tapes[n] for n in numbers]), tuple(OPEN)))
-                np.seterr(**errstate)
+                # If a warning stopped the first attempt, it must not lock the values away.
+                np.seterr(**errstate if self._attempts == 1 else {"all": "ignore"})
             operands = [
                 results[x] if type(x) is Place else inputs[x] if type(x) is int else next(unread)
                 for x in step.operands

@@ -15,13 +15,14 @@ import numpy as np
 from gradtape.graph.backlog import Backlog
 from gradtape.graph.ending import Ending
 from gradtape.graph.hot import HEAVIEST, Gradients, is_ordinary
-from gradtape.graph.script import END, GRADIENT, WATCH, Call, Scene, Site, Step, may_wait, mirrored
-from gradtape.ops.deferred import Deferred, Place
+from gradtape.graph.script import END, GRADIENT, WATCH, Call, Scene, Site, Step, mirrored
+from gradtape.graph.waiting import is_fixed, may_wait, passes_check
+from gradtape.ops.deferred import PENDING, Deferred, Place
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.float_errors import ERRSTATE, errors_are_wanted
 from gradtape.ops.listeners import OPEN, Listener, Stack, current
 from gradtape.ops.op import Array, Attrs, Op
-from gradtape.ops.tensor import Tensor, is_trainable, unwrap
+from gradtape.ops.tensor import Tensor
 from gradtape.ops.variable import Variable
 from gradtape.tape import LEAF, Tape
 from gradtape.why_none import Wiring
@@ -34,7 +35,14 @@ def begin(site: Site, tape: Tape) -> "Deferral | None":
     stack = current()
     if stack.listeners or stack.in_rule or errors_are_wanted() or not is_ordinary(tape):
         return None
-    return Deferral(site) if site.is_worth_a_try() else None
+    if not site.is_worth_a_try():
+        return None
+    # A loss that is kept, but never looked at, must not keep all its inputs for ever.
+    if (ref := PENDING.get(id(site))) and (earlier := ref()):
+        earlier.catch_up()
+    deferral = Deferral(site)
+    PENDING[id(site)] = deferral.ref
+    return deferral
 
 
 class Deferral:
@@ -53,9 +61,10 @@ class Deferral:
         self._site, self._backlog, self._errstate = site, Backlog(), _errstate()
         self._step: Step | None = site.start  # the latest; None once the calls are not followed
         self._tapes: list[Tape] = []
-        self._joined_at: list[int] = []  # for each tape, how many steps had been put off by then
+        self._joined_at: dict[Tape, int] = {}  # how many calls had been made by then
         self._retired: dict[Tape, Wiring | None] = {}  # nobody can ask these for a gradient
         self._lock = _RLock()  # any thread may ask for a value
+        self.ref = weakref.ref(self)
 
     def defer(self, op: Op, inputs: Sequence[Array], attrs: Attrs) -> Any:
         """An op's result, as `apply` would give it; or None if the op is to run as usual."""
@@ -74,15 +83,17 @@ class Deferral:
                     call.append(float)
                     backlog.operands.inputs.append(x)
                 else:  # an exponent is a setting in all but name
-                    call.append(
-                        backlog.operands.describe(x, len(backlog.steps), op.name == "Power")
-                    )
+                    call.append(backlog.operands.describe(x, before.depth, op.name == "Power"))
             for step in before.after:
                 if step.call == call:
                     break
             else:
                 step = before.followed_by(mirrored(call))
-            if not step or self._is_learning or (step.checks and not _checked(op, inputs, attrs)):
+            if (
+                not step
+                or self._is_learning
+                or (step.checks and not passes_check(op, inputs, attrs))
+            ):
                 return self._run_and_learn(before, call, inputs)
             if len(step.places) > 1:
                 return tuple(self._put_off(step))
@@ -97,9 +108,9 @@ class Deferral:
         """Follow a tape that has just been opened."""
         with self._lock:
             if self._step:
-                tape.deferral = self
+                self._joined_at[tape] = self._step.depth
                 self._tapes.append(tape)
-                self._joined_at.append(len(self._backlog.steps))
+                tape.deferral = self
             self.note_listeners()
 
     def note_listeners(self) -> None:
@@ -128,11 +139,23 @@ class Deferral:
     def before_leaf(self, tape: Tape, tensor_id: int) -> None:
         """A tape is about to track a tensor. That must not reach back to ops that were put off."""
         operands = self._backlog.operands
-        last_read = operands.last_read.get(tensor_id)
-        if last_read is None or not operands.is_input(tensor_id):
-            return
-        if last_read >= self._joined_at[self._tapes.index(tape)]:
+        found = operands.known.get(tensor_id)
+        if type(found) is Place:  # a variable has taken a result, and no script can say so
+            self._step = None
+        elif found is not None and operands.last_read[tensor_id] >= self._joined_at[tape]:
             self.catch_up()
+
+    def vouch_for(self, tape: Tape, sources: list[Tensor]) -> None:
+        """Compute the deferred sources, unless the script shows that the tape will track them."""
+        with self._lock:
+            before, self._step = self._step, None
+            places = {self._place_of(x) for x in sources if type(x) is Deferred}
+            request = self._tapes.index(tape), self._watched_inputs(tape)
+            if not before:
+                self.catch_up()
+            elif not any(step.had_sources(places, *request) for step in before.after):
+                self._start_learning()
+            self._step = before
 
     def gradients(
         self,
@@ -143,43 +166,28 @@ class Deferral:
         compute: Callable[[], Gradients],
     ) -> Gradients:
         """The gradients that `compute` would give, which may be deferred like any other result."""
-
-        def checked() -> Gradients:
-            for x in sources:  # until now, there was no telling whether a deferred one is tracked
-                if not isinstance(x, Variable) and not tape.tracks(x):
-                    raise ValueError(f"gradient got a bad source. {Wiring(tape).why_none([], x)}")
-            return compute()
-
         with self._lock:
             if self._stack or current().listeners:
                 self.note_listeners()
             if _errstate() is not self._errstate:
                 self._note_errstate()
             before, self._step = self._step, None
-            watched = self._watched_inputs(tape)
-            if not before or watched is None or Variable in map(type, targets):
-                self.catch_up()
-                return checked()
-            operands, now = self._backlog.operands, len(self._backlog.steps)
-            request = self._tapes.index(tape), len(targets), len(sources), watched
-            call: Call = [GRADIENT, request, self._scene]
-            for x in (*targets, *sources, *seeds):
-                if isinstance(x, Variable):  # it stands for each value that was read from it
-                    operands.inputs.append(x)
-                    call.append([*map(operands.known.get, tape.variables.get(x, ()))])
-                else:
-                    call.append(self._place_of(x) or operands.describe(x, now))
-            if len(self._tapes) > 1:  # the rules may read any input, while another tape listens
-                operands.last_read = dict.fromkeys(operands.last_read, now)
-            return self._follow(before, call, checked)
+            if before and not any([isinstance(x, Variable) for x in targets]):
+                operands = [self._name(x, tape, before.depth) for x in (*targets, *sources, *seeds)]
+                if (watched := self._watched_inputs(tape)) is not None:
+                    if len(self._tapes) > 1:  # a rule may read any input, while other tapes listen
+                        self._backlog.operands.read_all(before.depth)
+                    request = self._tapes.index(tape), len(targets), len(sources), watched
+                    call = [GRADIENT, request, self._scene, *operands]
+                    return self._follow(before, call, compute)
+            self.catch_up()
+        return compute()
 
     def retire(self, tape: Tape) -> None:
         """A tape is used up. Once all are, the ops run."""
         with self._lock:
-            self._retired[tape] = None
+            self._retired.setdefault(tape)
             if len(self._retired) == len(self._tapes):
-                if self._step and self._backlog.steps:
-                    self._end(self._step)
                 self.catch_up()
             elif not self._backlog.steps:
                 self._perform()
@@ -193,6 +201,7 @@ class Deferral:
 
     def wiring_of(self, tape: Tape) -> Wiring | None:
         """What remains of a retired tape."""
+        self.retire(tape)  # again, in case Ctrl-C stopped that
         self.catch_up()
         if self._replayed:
             return self._replayed(self._tapes.index(tape), tape)
@@ -201,15 +210,20 @@ class Deferral:
     def catch_up(self) -> None:
         """Run the ops that were put off, and leave the tapes to themselves."""
         with self._lock:
-            self._step = None
-            if not self._replayed:
+            last, self._step = self._step, None
+            if last and self._backlog.steps and len(self._retired) == len(self._tapes):
+                self._end(last)
+            elif not self._replayed:
                 if self._backlog.steps:
                     self._site.note_waste()
                 self._perform()
             self._detach()
             for tape in self._tapes:
-                tape.deferral = None
+                if tape.deferral is self:  # after `reset` it may be in a later step
+                    tape.deferral = None
             self._backlog.clear()
+            if PENDING.get(id(self._site)) is self.ref:
+                PENDING.pop(id(self._site), None)
 
     # Following a script.
 
@@ -229,6 +243,14 @@ class Deferral:
     def _place_of(self, x: Tensor) -> Place | None:
         is_ours = type(x) is Deferred and x._deferral is self
         return x._place if is_ours else self._backlog.operands.place_of(x)
+
+    def _name(self, x: Tensor, tape: Tape, now: int) -> Any:
+        """A target, source or seed as an operand of a call."""
+        operands = self._backlog.operands
+        if isinstance(x, Variable):  # it stands for each value that was read from it
+            operands.inputs.append(x)
+            return [*map(operands.known.get, tape.variables.get(x, ()))]
+        return self._place_of(x) or operands.describe(x, now)
 
     def _watched_inputs(self, tape: Tape) -> list[int | None] | None:
         """Their positions; or None if the script does not say all that bears on a backward pass."""
@@ -278,8 +300,7 @@ class Deferral:
         return results
 
     def _end(self, before: Step) -> None:
-        backlog, self._step = self._backlog, None
-        waiting = backlog.waiting()
+        backlog, waiting = self._backlog, self._backlog.waiting()
         call = [END, None, None, *[x._place for x in waiting]]
         ending = before.followed_by(call) or self._site.add(Ending(call), before)
         self._replayed = ending and ending.replay(backlog, waiting)
@@ -287,7 +308,7 @@ class Deferral:
         if self._replayed:
             return
         if ending and ending.structure.is_due():
-            ending.compile(backlog, waiting, self._perform)
+            ending.compile(backlog, waiting, self._tapes, self._perform)
         else:
             self._perform()
 
@@ -311,7 +332,7 @@ class Deferral:
         op, attrs = call[:2]
         self._start_learning()
         outputs = hand_to(current(), op, inputs, attrs)
-        if may_wait(op, inputs, outputs):
+        if may_wait(call, inputs, outputs):
             self._learn(before, call, outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -319,20 +340,9 @@ class Deferral:
         operands = self._backlog.operands
         if operands.nbytes > HEAVIEST:
             return
-        places = [x if x is None else Place(x.shape, x.dtype) for x in results]
+        places = [x if x is None else Place(x.shape, x.dtype, is_fixed(call)) for x in results]
         if step := before.followed_by(call) or self._site.add(Step(call, places), before):
             for place, result in zip(step.places, results, strict=True):
                 if place and result is not None:
                     operands.known.setdefault(result.id, place)
         self._step = step
-
-
-def _checked(op: Op, inputs: Sequence[Array], attrs: Attrs) -> bool:
-    """Raise now for a bad index or label. False if that cannot be told without computing."""
-    values = []
-    for x in inputs:
-        if type(x) is Deferred and not is_trainable(x.dtype):
-            return False
-        values.append(x if type(x) is Deferred else unwrap(x))
-    op.check(*values, **attrs)  # type: ignore[misc]
-    return True

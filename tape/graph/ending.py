@@ -1,5 +1,6 @@
 """`Ending`: the last step of a script, where all its calls become one program."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -42,22 +43,29 @@ class Ending(Step):
         return functools.partial(_wiring, self._wirings, self._ids, ids)
 
     def compile(
-        self, backlog: Backlog, waiting: list[Deferred], perform: Callable[..., list[Wiring]]
+        self,
+        backlog: Backlog,
+        waiting: list[Deferred],
+        tapes: list[Tape],
+        perform: Callable[..., list[Wiring]],
     ) -> None:
         """Have `perform(inputs, trace)` make the calls, and keep the program."""
         inputs, ids = list(backlog.operands.inputs), list(backlog.operands.known)
         trace, positions = Trace(), []
+        earlier = [(set(tape.producers), copy.deepcopy(tape.cuts)) for tape in tapes]
         new = [x for step in backlog.steps for x in step.operands if type(x) not in (Place, int)]
         for position, description in enumerate(new):
             if description is int or description is float:
                 inputs[position] = Number(inputs[position])
-            if type(x := inputs[position]) in (Tensor, Number):
-                trace.add_input(x.id, x._value)
+            if type(description) not in (str, list):  # a setting, or a variable as a source
+                trace.add_input(inputs[position].id, inputs[position]._value)
                 positions.append(position)
         wirings = perform(inputs, trace)
         if trace.doubt or trace.reads or trace.writes:
             return
-        self._ids, self._wirings = ids + [x.id for x in waiting], wirings
+        self._ids = ids + [x.id for x in waiting]
+        # What a tape knew beforehand did not come from the script, and may differ next time.
+        self._wirings = [each.without(*known) for each, known in zip(wirings, earlier, strict=True)]
         trace.graph.outputs = list(map(trace.value_of, waiting))
         program = Program(trace.graph, [inputs[position]._value for position in positions])
         del program.graph  # nobody will ask for its source, and a long tape's graph is large
@@ -66,7 +74,7 @@ class Ending(Step):
 
 
 def _values(positions: list[int], inputs: list[Any]) -> list[Any]:
-    return [x._value if type(x) is Tensor else x for x in map(inputs.__getitem__, positions)]
+    return [x._value if isinstance(x, Tensor) else x for x in map(inputs.__getitem__, positions)]
 
 
 def _wiring(

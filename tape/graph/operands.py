@@ -28,7 +28,8 @@ class Operands:
                 x = x._value
             if type(x) in PYTHON_NUMBERS:
                 self.inputs.append(x)
-                return repr(x) if is_setting or type(x) not in (int, float) else type(x)
+                may_vary = type(x) is float or (type(x) is int and abs(x) < 2**63)
+                return type(x) if may_vary and not is_setting else repr(x)
             if not isinstance(x, Tensor):  # the caller may write to its array later
                 copy = private_copy(np.asarray(x), self._copies)
                 x = self._wrapped.setdefault(id(copy), wrap(copy))
@@ -41,9 +42,9 @@ class Operands:
         self.nbytes += value.nbytes
         return value.shape, value.dtype
 
-    def is_input(self, tensor_id: int) -> bool:
-        """Whether a call has read this tensor, and none has made it."""
-        return type(self.known.get(tensor_id)) is int
+    def read_all(self, step: int) -> None:
+        """Note a step that may read any of the inputs."""
+        self.last_read = dict.fromkeys(self.last_read, step)
 
     def place_of(self, x: Tensor) -> Place | None:
         """Which result a tensor is, if it is one that has been computed."""

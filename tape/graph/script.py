@@ -4,14 +4,11 @@ They share their beginnings, so they form a tree. A step says what was called, a
 operands. Whoever makes the same calls gets results of the same shapes and dtypes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from gradtape.ops.deferred import Place
-from gradtape.ops.op import OPS, Array, Op, accepts_all
-from gradtape.ops.tensor import Tensor
+from gradtape.ops.op import OPS, accepts_all
 
 # [action, settings, scene, *operands]. An action is an op with its attrs, or one of the names
 # below. An operand is the Place of an earlier result, or the position of an earlier input. Anything
@@ -40,11 +37,12 @@ _FIRST_REST = 50  # tapes
 class Step:
     """One call in a script, and the calls that have come next."""
 
-    __slots__ = ("after", "call", "checks", "places")
+    __slots__ = ("after", "call", "checks", "depth", "places")
 
     def __init__(self, call: Call, places: Sequence[Place | None] = ()) -> None:
         self.call, self.places = call, tuple(places)
         self.after: tuple[Any, ...] = ()
+        self.depth = 0  # how many calls the script has, up to and with this one
         # Whether some indices or labels would make the op raise.
         self.checks = len(call) > 4 and getattr(call[0], "check", None) not in (None, accepts_all)
 
@@ -55,6 +53,14 @@ class Step:
     @property
     def operands(self) -> list[Any]:
         return self.call[3:]
+
+    def had_sources(self, places: Set[Any], tape: int, watched: Any) -> bool:
+        """Whether this is a gradient by these results, from a tape that watched these inputs."""
+        if self.call[0] is not GRADIENT:
+            return False
+        number, targets, sources, inputs = self.call[1]
+        known = self.operands[targets : targets + sources]
+        return (number, inputs) == (tape, watched) and all(x in known for x in places)
 
     def followed_by(self, call: Call | None) -> Any:
         """The step for this call, if it has come next before."""
@@ -77,6 +83,7 @@ class Site:
         """Remember that a step came after another, and return it; or None if there is no room."""
         if self._steps >= _STEPS:
             return None
+        step.depth = before.depth + 1
         before.after = step, *before.after[: _BRANCHES - 1]
         self._steps += 1
         return step
@@ -111,14 +118,3 @@ def mirrored(call: Call) -> Call | None:
     if name is None or type(call[3]) is not Place:
         return None
     return [OPS[name], *call[1:3], call[4], call[3]]
-
-
-def may_wait(op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> bool:
-    """Whether an op can be put off: no values make it raise, or change the form of its results."""
-    if op.check or op.foreign:
-        return not op.foreign
-    if op.kind == "linear":  # integers may be indices
-        return not any(getattr(x, "dtype", np.dtype(float)).kind in "iu" for x in inputs)
-    if op.kind == "elementwise" and outputs[0].dtype.kind in "iu":
-        return False  # a Python int may not fit, or an exponent be negative
-    return op.kind != "other" and not op.stateful

@@ -34,7 +34,7 @@ def by_transposing_twice(op: ForwardOperation, rule: Rule, tangents: Sequence[Ar
             if gradient is not None and tangent is not None:
                 gradient = scatter([gradient], x.shape) if type(gradient) is Piece else gradient
                 targets.append(as_tensor(conform(gradient, x)))
-                seeds.append(tangent if type(tangent) is Tensor else wrap(tangent))
+                seeds.append(tangent if isinstance(tangent, Tensor) else wrap(tangent))
     finally:
         tape.close()
     try:
