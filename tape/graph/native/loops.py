@@ -5,7 +5,8 @@ import math
 from typing import Any, NamedTuple
 
 from gradtape.graph.native.instructions import input_dtypes, neutral, vector_code
-from gradtape.graph.native.ir import INT32, INT64, Code, DType, Vector
+from gradtape.graph.native.ir import BOOL, INT32, INT64, Code, DType, Vector
+from gradtape.graph.native.layout import ceil_div
 from gradtape.graph.native.machine import VECTOR_BYTES
 from gradtape.ops.op import Shape
 
@@ -118,10 +119,10 @@ class LoopKernel(NamedTuple):
             dtype = self.operands[write.operand].dtype
             totals.append(code.constant(neutral(write.combine, dtype), dtype, lanes))
 
-        def run(first: Any, end: Any, count: int) -> None:
+        def run(first: Any, end: Any, count: int, masked: bool = True) -> None:
             with code.loop(first, end, lanes, totals, maybe_empty=True) as index:
                 here = self._moved(code, pointers, index, level=-1)
-                values = self._compute(code, here, [*indices, index], count)
+                values = self._compute(code, here, [*indices, index], count, masked)
                 for write in self.writes:
                     value = values[write.instruction].cast(self.operands[write.operand].dtype)
                     if write not in along:
@@ -134,7 +135,11 @@ class LoopKernel(NamedTuple):
                     totals[i] = combined
 
         whole = length - length % lanes
-        if whole:
+        if indices and (interior := self._interior(code, indices)):
+            run(0, interior[0], lanes)
+            run(*interior, lanes, masked=False)
+            run(interior[1], whole, lanes)
+        elif whole:
             run(start, whole if isinstance(stop, int) else code.least(stop, whole), lanes)
         if whole < length:
             run(whole, stop, length - whole)
@@ -152,7 +157,7 @@ class LoopKernel(NamedTuple):
         code.store(value, pointer, stride, count)
 
     def _compute(
-        self, code: Code, pointers: list[str], indices: list[Any], count: int
+        self, code: Code, pointers: list[str], indices: list[Any], count: int, masked: bool
     ) -> list[Vector]:
         lanes = self.lanes
         values: list[Vector] = []
@@ -162,10 +167,11 @@ class LoopKernel(NamedTuple):
                 number = float.fromhex(arguments[0]) if dtype.kind == "f" else arguments[0]
                 value = code.constant(number, dtype, lanes)
             elif name == "inside":
-                value = inside(self.operands[arguments[0]].window)
+                window = self.operands[arguments[0]].window
+                value = inside(window) if masked else code.constant(True, BOOL, lanes)
             elif name == "load":
                 operand, pointer = self.operands[arguments[0]], pointers[arguments[0]]
-                mask = inside(operand.window) if operand.window else None
+                mask = inside(operand.window) if operand.window and masked else None
                 value = code.load(pointer, dtype, operand.strides[-1], lanes, count, mask)
             else:
                 wanted = input_dtypes(name, dtype, len(arguments))
@@ -173,6 +179,26 @@ class LoopKernel(NamedTuple):
                 value = vector_code(name, *inputs)
             values.append(value)
         return values
+
+    def _interior(self, code: Code, indices: list[Any]) -> tuple[str, int] | None:
+        """The whole vectors of a long row that are inside all windows, and so need no masks."""
+        windows, lanes = [x.window for x in self.operands if x.window], self.lanes
+        if not windows:
+            return None
+        *outer, (low, high) = [
+            (max([low for low, _ in level]), min([high for _, high in level]))
+            for level in zip(*windows, strict=True)
+        ]
+        first, end = ceil_div(low, lanes) * lanes, high // lanes * lanes
+        if end - first < 16 * lanes:
+            return None
+        start = str(first)
+        for index, (low, high) in zip(indices, outer, strict=True):
+            row = code.emit(
+                f"icmp ult i64 {code.emit(f'sub i64 {index}, {low}')}, {max(high - low, 0)}"
+            )
+            start = code.emit(f"select i1 {row}, i64 {start}, i64 {end}")
+        return start, end
 
     def _inside(
         self, code: Code, window: tuple[tuple[int, int], ...], indices: list[Any]
