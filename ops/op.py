@@ -40,6 +40,8 @@ class Op:
     # check(*inputs, **attrs) raises what the kernel would for some indices or labels, and reads
     # only the shapes of floats. With it a hot loop can put the op off, whatever its kind.
     check: Callable[..., None] | None = None
+    # True if some values make an elementwise kernel raise, so that no hot loop may put it off.
+    raises: bool = False
     # True for a kernel from outside the library.
     foreign: bool = False
     # Inputs on which the gradient checker tries a user's op.

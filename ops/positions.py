@@ -182,6 +182,7 @@ _ravel_index = primitive(
     "RavelIndex",
     lambda *indices, **attrs: np.ravel_multi_index(indices, **attrs),
     kind="elementwise",
+    raises=True,
     differentiable=False,
 )
 

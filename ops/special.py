@@ -26,7 +26,7 @@ for _name in ("cbrt", "exp2", "expm1", "log1p"):
 implements(special.expit)(sigmoid)
 
 
-def _slope_op(name: str, kernel: Any, of: Any = None) -> Any:
+def _slope_op(name: str, kernel: Any, of: Any = None, **traits: Any) -> Any:
     """Define an elementwise op whose kernel works in double precision, whatever its inputs.
 
     Given the function that it is a slope `of`, the op takes that function's result as one more
@@ -42,7 +42,7 @@ def _slope_op(name: str, kernel: Any, of: Any = None) -> Any:
                 wide[-1] = of(*wide[:-1])
             return kernel(*wide, **attrs).astype(dtype, copy=False)
 
-    call = formula_op(name, run)
+    call = formula_op(name, run, **traits)
     if not of:
         return call
     return lambda *inputs, **attrs: call(*inputs[:-1], stop_gradient(inputs[-1]), **attrs)
@@ -139,7 +139,7 @@ def _sum_of_gammaln(a: Array, dimension: int) -> Array:
     return sum(special.gammaln(a - j / 2) for j in range(dimension))
 
 
-_multigamma_terms = _slope_op("special.multigammaln", _sum_of_gammaln)
+_multigamma_terms = _slope_op("special.multigammaln", _sum_of_gammaln, raises=True)
 
 
 _NODES, _WEIGHTS = special.roots_sh_legendre(4)  # Gauss's rule on [0, 1]

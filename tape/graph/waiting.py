@@ -13,7 +13,7 @@ from gradtape.ops.tensor import Tensor, is_trainable, unwrap
 def may_wait(call: Call, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> bool:
     """Whether an op can be put off: no values make it raise, or change the form of its results."""
     op: Op = call[0]
-    if op.foreign or op.stateful:
+    if op.foreign or op.stateful or op.raises:
         return False
     if op.check or is_fixed(call):
         return True
@@ -21,7 +21,7 @@ def may_wait(call: Call, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> 
         return not any(getattr(x, "dtype", np.dtype(float)).kind in "iu" for x in inputs)
     if op.kind == "elementwise" and outputs[0].dtype.kind in "iu":
         ints_fit = outputs[0].dtype == np.int64 or int not in map(type, inputs)
-        return ints_fit and op.name not in ("Power", "RavelIndex")  # 2 ** -1, or a bad index
+        return ints_fit and op.name != "Power"  # which refuses a negative exponent
     return op.kind != "other"
 
 

@@ -187,8 +187,8 @@ def _by_table(row: Any, values: Sequence[Array], tangents: Sequence[Array], attr
     Each formula scales what it is handed by a slope, which serves in both directions.
     """
     dtype, total = values[-1].dtype, None
-    for i, formula, positions in row:
-        if (tangent := tangents[i]) is None:
+    for (formula, positions), tangent in zip(row, tangents, strict=False):  # some may be optional
+        if tangent is None:
             continue
         if formula is None:
             return None  # the gradient rule explains
@@ -202,9 +202,9 @@ def _by_table(row: Any, values: Sequence[Array], tangents: Sequence[Array], attr
 
 
 @functools.lru_cache(1024)
-def _row(rule: Any) -> list[tuple[int, Any, Any]]:
-    """For each input: its position, its formula, and the positions of what that reads."""
-    return [(i, formula, rule.saves[i]) for i, formula in enumerate(rule.backward.formulas)]
+def _row(rule: Any) -> list[tuple[Any, Any]]:
+    """For each input: its formula, and the positions of what that reads."""
+    return [(formula, rule.saves[i]) for i, formula in enumerate(rule.backward.formulas)]
 
 
 def _elementwise(op: ForwardOperation, rule: Rule, tangents: Sequence[Array]) -> Array:

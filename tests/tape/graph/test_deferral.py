@@ -152,6 +152,9 @@ def test_a_loop_may_leave_its_script_once_or_for_good(detour, runs):
         (lambda x, i: nn.cross_entropy(np.sin(x), i), ValueError),
         (lambda x, i: np.linalg.cholesky(np.diag(np.sin(x) - i)), np.linalg.LinAlgError),
         (lambda x, i: np.average(np.sin(x), weights=[3 - i, 0, 0]), ZeroDivisionError),
+        (lambda x, i: gt.special.multigammaln(x - i, 2), ValueError),
+        (lambda x, i: x * np.ravel_multi_index([(x * i).astype(int)], [2]), ValueError),
+        (lambda x, i: x * x.astype(int) ** (x - i).astype(int), ValueError),
         (lambda x, i: x * (x.astype(np.int8) + 100 * i), OverflowError),
     ],
 )

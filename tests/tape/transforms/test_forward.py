@@ -164,3 +164,13 @@ def test_jvp_takes_nests_lists_and_aux_and_gives_numpy():
     assert_close(gt.jvp(np.square, X, X)[1], 2 * X * X)
     assert isinstance(gt.jvp(np.square, (gt.constant(X),), (X,))[1], gt.Tensor)
     assert gt.jvp(np.sum, (np.zeros(0),), (np.zeros(0),)) == (0, 0)
+
+
+def test_the_tangent_of_a_gradient_by_the_base_follows_the_exponent():
+    base, exponent = gt.constant(2.0), gt.constant(3.0)
+    with gt.ForwardAccumulator([base, exponent], [1.0, 1.0]) as accumulator:
+        with gt.GradientTape() as tape:
+            tape.watch(base)
+            y = base**exponent
+        slope = tape.gradient(y, base)
+    np.testing.assert_allclose(accumulator.jvp(slope), 12 + 4 + 12 * np.log(2))
