@@ -10,6 +10,9 @@ from gradtape.graph.native.layout import ceil_div
 from gradtape.graph.native.machine import VECTOR_BYTES
 from gradtape.ops.op import Shape
 
+_UNCACHED = 2**18  # elements, from which a loop's arrays come from far away
+_AHEAD = 1536  # bytes to ask for early; the processor by itself stops at the end of each page
+
 
 class Operand(NamedTuple):
     """How a loop steps through an array."""
@@ -122,6 +125,10 @@ class LoopKernel(NamedTuple):
         def run(first: Any, end: Any, count: int, masked: bool = True) -> None:
             with code.loop(first, end, lanes, totals, maybe_empty=True) as index:
                 here = self._moved(code, pointers, index, level=-1)
+                if count == lanes and math.prod(self.shape) > _UNCACHED:
+                    for pointer, operand in zip(here, self.operands, strict=True):
+                        if 0 not in operand.strides:
+                            code.prefetch(code.advance(pointer, _AHEAD))
                 values = self._compute(code, here, [*indices, index], count, masked)
                 for write in self.writes:
                     value = values[write.instruction].cast(self.operands[write.operand].dtype)
