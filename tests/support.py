@@ -97,7 +97,9 @@ def interrupted(work, calls, only=None, event="call", by=press_ctrl_c):
     """Run some work, and interrupt it as one of its calls begins. Tell whether it got that far."""
     count = itertools.count()
 
-    def hook(frame, seen, _):
+    def hook(frame, seen, called):
+        if getattr(called, "__name__", None) == "__enter__" and seen == "c_return":
+            return  # newer Pythons show this to a profiler, but handle no signal there
         if seen == event and only in (None, frame.f_code.co_name) and next(count) == calls:
             by()
 

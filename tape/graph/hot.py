@@ -66,7 +66,7 @@ class HotTapes:
 
     @property
     def in_hot_loop(self) -> bool:
-        """Whether the last backward pass ran as machine code, and nobody is listening now."""
+        """Whether the last backward pass ran compiled, and nobody is listening now."""
         is_hot = settings.hot_tapes and self._ops and self._ops.in_hot_loop
         return bool(is_hot and not current().listeners)
 
@@ -130,8 +130,10 @@ class HotTapes:
 
     def keep(self, structure: Structure, program: "Program", pick: Callable[[Any], Any]) -> None:
         """Give a structure its program. `pick` finds the program's inputs among its values."""
+        from gradtape.graph.program import may_be_native
+
         structure.compiled = program, pick
-        if program.is_native:
+        if may_be_native():
             from gradtape.graph.hot_ops import hot_ops
 
             self._ops = hot_ops
