@@ -97,17 +97,25 @@ def _roll(x: Array, shift: Shape, axis: Shape) -> Array:
 
 
 def _power(x: Array, y: Any) -> Array:
-    # Newer NumPy takes a square root here, which differs from pow at -0.0 and -inf.
-    if type(y) is float and y == 0.5 and np.signbit(np.power([-0.0, -0.0], y)[0]):
-        return np.sqrt(x)
-    if type(y) not in (int, float) or x.dtype.kind != "f" or y not in (-1, 1, 2, 3, 4, 5, 6):
+    """A small whole or half power, by multiplying."""
+    if type(y) not in (int, float) or x.dtype.kind != "f" or not -4 <= y <= 6 or y % 0.5 or not y:
         return None
-    return 1 / x if y == -1 else functools.reduce(operator.mul, [x] * int(y))
+    # Newer NumPy takes a square root here, which differs from pow at -0.0 and -inf.
+    if y == 0.5 and np.signbit(np.power([-0.0, -0.0], y)[0]):
+        return np.sqrt(x)
+    roots = [np.where(x == -np.inf, np.inf, np.sqrt(x + 0.0))] if y % 1 else []
+    factors = [abs(x) if roots else x] * int(abs(y)) + roots
+    return functools.reduce(operator.mul, factors if y > 0 else [1 / each for each in factors])
+
+
+def _logaddexp(x: Array, y: Array) -> Array:
+    gap = np.where(x == y, 0, abs(x - y))  # also between equal infinities
+    return np.maximum(x, y) + np.log1p(np.exp(-gap)) if gap.dtype.kind == "f" else None
 
 
 def _norm(x: Array, axis: Shape, keepdims: bool, order: float) -> Array:
-    """Small lengths, both as they are and in a unit that keeps the squares in range."""
-    if order != 2 or x.dtype.kind != "f" or not 0 < x.size <= _SMALL:
+    """Lengths, both as they are and in a unit that keeps the squares in range."""
+    if order != 2 or x.dtype.kind != "f":
         return None
     limits, total, unit = np.finfo(x.dtype), (x * x).sum(axis), abs(x).max(axis, keepdims=True)
     scaled = x / np.where(np.isfinite(unit) & (unit > 0), unit, 1)
@@ -120,8 +128,6 @@ def _norm(x: Array, axis: Shape, keepdims: bool, order: float) -> Array:
 
 def _center(x: Array, axis: Shape) -> Array:
     """The second pass takes out the rounding of the mean, so that a constant gives zeros."""
-    if not 0 < x.size <= _SMALL:
-        return None
     rough = x - x.mean(axis, keepdims=True)
     return rough - rough.mean(axis, keepdims=True)
 
@@ -176,10 +182,12 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "GetItem": _get_rows,
     "HoldsNaN": _holds_nan,
     "InRange": _in_range,
+    "LogAddExp": _logaddexp,
     "MatMul": products.matmul,
     "Max": functools.partial(_across_slices, np.maximum),
     "Norm": _norm,
     "Power": _power,
+    "Reciprocal": lambda x: 1 / x if x.dtype.kind == "f" else None,
     "Roll": _roll,
     "Scatter": _scatter,
     "Sum": functools.partial(_across_slices, np.add),

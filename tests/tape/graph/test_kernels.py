@@ -88,6 +88,20 @@ def test_arithmetic_on_special_values(dtype):
     assert_replays(lambda x, y: (x**y, x**0.5, x**-0.5, 0.0**y), x[:60], y[:60], ulps=2)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_half_powers_and_logaddexp_over_the_whole_range(dtype):
+    def f(x, y):
+        powers = [x**n for n in (-4, -2, -1.5, -0.5, 1.5, 2.5)]
+        return *powers, np.reciprocal(x), np.logaddexp(x, y), np.logaddexp(0, x)
+
+    limits = np.finfo(dtype)
+    values = [*SPECIALS, 3e-7, 7e5, limits.max, -limits.max, limits.tiny / 3]
+    x, y = np.array(list(itertools.product(values, repeat=2)), dtype).T
+    with np.errstate(all="ignore"):
+        for got, want in zip(replayed(f, x, y), f(x, y), strict=True):
+            np.testing.assert_allclose(got, want, rtol=4 * limits.eps, atol=limits.tiny / 1e3)
+
+
 @pytest.mark.parametrize(
     "row", [[-np.inf] * 3, [np.inf, 1, np.inf], [np.nan, 1, np.inf], [-np.inf, 1e4, 0]]
 )
