@@ -188,7 +188,7 @@ class LoopKernel(NamedTuple):
         return values
 
     def _interior(self, code: Code, indices: list[Any]) -> tuple[str, int] | None:
-        """The whole vectors of a long row that are inside all windows, and so need no masks."""
+        """The whole vectors of a row that are inside all windows, and so need no masks."""
         windows, lanes = [x.window for x in self.operands if x.window], self.lanes
         if not windows:
             return None
@@ -197,7 +197,7 @@ class LoopKernel(NamedTuple):
             for level in zip(*windows, strict=True)
         ]
         first, end = ceil_div(low, lanes) * lanes, high // lanes * lanes
-        if end - first < 16 * lanes:
+        if end - first < 2 * lanes:
             return None
         start = str(first)
         for index, (low, high) in zip(indices, outer, strict=True):
