@@ -80,9 +80,8 @@ class Deferred(Tensor):
 
 
 def _computed(tensor: Tensor) -> Tensor:
-    if deferral := tensor._deferral:
-        deferral.catch_up()
-    return tensor
+    deferral = tensor._deferral
+    return deferral.computed(tensor) if deferral else tensor
 
 
 def catch_up_everywhere() -> None:

@@ -256,12 +256,17 @@ class Tape(Listener):
         self, op: Op, inputs: Sequence[Array], attrs: Attrs, outer: Stack
     ) -> tuple[Tensor, ...]:
         outputs = hand_to(outer, op, inputs, attrs)
+        self._take_note(op, inputs, outputs, attrs)
+        return outputs
+
+    def _take_note(
+        self, op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor], attrs: Attrs
+    ) -> None:
         if self.active and op.differentiable:
             self._record_many(op.name, inputs, outputs, attrs)
         else:
             ids = [x.id for x in inputs if isinstance(x, Tensor)]
             self._note_cut(ids, op.name if self.active else "stop_recording")
-        return outputs
 
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         if self._would_watch(variable) and snapshot.id not in self._uses:

@@ -1,6 +1,7 @@
 """`Backlog`: the calls that a hot loop has put off, and how to make them after all."""
 
 import contextvars
+import copy
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +13,8 @@ from gradtape.graph.script import GRADIENT, Step
 from gradtape.ops.deferred import Deferred, Place
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.listeners import OPEN, STACK, Listener, Stack, current
-from gradtape.ops.op import Op
-from gradtape.ops.tensor import Tensor
+from gradtape.ops.op import Array, Attrs, Op
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
 from gradtape.tape import Tape
 
 
@@ -49,6 +50,11 @@ class Backlog:
             x.become(twin._value, twin.id, twin)
         self.promised, self._results = [], {}
 
+    def preview(self, tapes: list[Tape], place: Place) -> Tensor:
+        """One result, found with copies of the tapes, so that nothing changes."""
+        job = list(map(_duplicate, tapes)), self.operands.inputs, {place}, ()
+        return (self._results or self._context.copy().run(self._make_calls, *job))[place]
+
     def _make_calls(
         self,
         tapes: list[Tape],
@@ -65,7 +71,7 @@ class Backlog:
                 numbers, errstate = scene = step.scene
                 STACK.set(Stack((*outermost, *[tapes[n] for n in numbers]), tuple(OPEN)))
                 # If a warning stopped the first attempt, it must not lock the values away.
-                np.seterr(**errstate if self._attempts == 1 else {"all": "ignore"})
+                np.seterr(**errstate if self._attempts <= 1 else {"all": "ignore"})
             operands = [
                 results[x] if type(x) is Place else inputs[x] if type(x) is int else next(unread)
                 for x in step.operands
@@ -88,6 +94,28 @@ class _Recording(Tape):
     @property
     def active(self) -> bool:  # type: ignore[override]
         return True
+
+    @property
+    def _as_tuple(self) -> tuple[Tape, ...]:  # type: ignore[override]
+        return (self,)
+
+    def _take_note(
+        self, op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor], attrs: Attrs
+    ) -> None:
+        """Record as the fast paths would have, which keep small values for `print(tape)`."""
+        is_one_float = len(outputs) == 1 and is_trainable(outputs[0].dtype)
+        if is_one_float and np.ndarray not in map(type, inputs):
+            ids, values = [getattr(x, "id", NO_ID) for x in inputs], tuple(map(unwrap, inputs))
+            nbytes = sum([getattr(x, "nbytes", 0) for x in values])
+            self.record(op, tuple(ids), values, outputs[0], attrs, nbytes)
+        else:
+            super()._take_note(op, inputs, outputs, attrs)
+
+
+def _duplicate(tape: Tape) -> Tape:
+    other = copy.copy(tape)
+    vars(other).update({name: x.copy() for name, x in vars(tape).items() if type(x) is dict})
+    return other
 
 
 def _call(step: Step, operands: list[Any], tapes: list[Tape]) -> Sequence[Tensor | None]:

@@ -129,12 +129,13 @@ class Deferral:
 
     def watch(self, tape: Tape, x: Tensor) -> None:
         """Have a tape watch a tensor, which may be one of the results."""
-        with self._lock:
-            if (place := self._place_of(x)) and (before := self._step):
-                call = [WATCH, self._tapes.index(tape), self._scene, place]
-                self._follow(before, call, lambda: tape.watch(x) or [])  # type: ignore[func-returns-value]
-            else:
-                tape.watch(x)
+        if not isinstance(x, Variable) and (place := self._place_of(x)):
+            with self._lock:
+                if before := self._step:
+                    call = [WATCH, self._tapes.index(tape), self._scene, place]
+                    self._follow(before, call, lambda: tape.watch(x) or [])  # type: ignore[func-returns-value]
+                    return
+        tape.watch(x)
 
     def before_leaf(self, tape: Tape, tensor_id: int) -> None:
         """A tape is about to track a tensor. That must not reach back to ops that were put off."""
@@ -207,6 +208,14 @@ class Deferral:
             return self._replayed(self._tapes.index(tape), tape)
         return self._retired[tape]
 
+    def computed(self, x: Deferred) -> Tensor:
+        """One of the results, as a plain tensor."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            # A signal handler has cut into our own work, which must go on undisturbed afterwards.
+            return self._backlog.preview(self._tapes, x._place)
+        self.catch_up()
+        return x
+
     def catch_up(self) -> None:
         """Run the ops that were put off, and leave the tapes to themselves."""
         with self._lock:
@@ -241,8 +250,8 @@ class Deferral:
         return False
 
     def _place_of(self, x: Tensor) -> Place | None:
-        is_ours = type(x) is Deferred and x._deferral is self
-        return x._place if is_ours else self._backlog.operands.place_of(x)
+        operands = self._backlog.operands
+        return x._place if type(x) is Deferred and x._deferral is self else operands.place_of(x)
 
     def _name(self, x: Tensor, tape: Tape, now: int) -> Any:
         """A target, source or seed as an operand of a call."""

@@ -1,5 +1,6 @@
 """The corners of deferring: late questions, failures, and idioms that must stay on the script."""
 
+import sys
 import warnings
 import weakref
 from unittest import mock
@@ -63,6 +64,11 @@ def test_an_override_inside_the_block_gets_the_values_that_it_reads():
     tape, y = record(lambda x: f(x, True), x)
     with gt.registry.override("Exp", rule):
         assert np.all(tape.gradient(y, x) == 2)
+
+
+def test_a_printed_tape_shows_its_small_values():
+    tape, _y = put_off(lambda x: np.exp(x * 3) + 1, gt.constant(0.5))
+    assert "1.5" in str(tape) and "not kept" not in str(tape)
 
 
 def test_asarray_gives_the_same_tensor():
@@ -167,6 +173,29 @@ def test_a_warning_that_raises_does_not_lock_a_variable_away():
         with pytest.raises(RuntimeWarning):
             tape.gradient(y, x)
         assert np.isnan(mean.numpy())
+
+
+@pytest.mark.parametrize(
+    "site", ["Operands.describe", "Program.__init__", "HotTapes.replay", "_call"]
+)
+def test_a_signal_handler_may_read_a_variable_in_the_midst_of_the_work(site):
+    def handler(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == site:
+            seen.append(mean.item() == pytest.approx(np.sin(n)))
+
+    mean, seen, hook = gt.Variable(0.0, trainable=False), [], sys.getprofile()
+    for n in range(WARM + 2):
+        with gt.GradientTape() as tape:
+            tape.watch(x := gt.constant(1.0 * n))
+            mean.assign(y := np.sin(x))
+            sys.setprofile(handler)
+            y = y * x
+        try:
+            slope = tape.gradient(y, x)
+        finally:
+            sys.setprofile(hook)
+        assert slope.item() == pytest.approx(np.sin(n) + n * np.cos(n))
+    assert seen and all(seen)
 
 
 def penalty(model, x):
