@@ -114,11 +114,19 @@ class GradientTape:
             raise error(
                 "stop_recording was called outside the tape's `with` block. Move it inside."
             )
-        was_active, self._tape.active = self._tape.active, False
+        was_active = self._recorder.active
         try:
+            self._set_recording(False)
             yield
         finally:
-            self._tape.active = was_active and self._inside and not self._remains
+            self._set_recording(was_active and self._inside and not self._remains)
+
+    def _set_recording(self, is_recording: bool) -> None:
+        tape = self._recorder
+        if deferral := tape.deferral:
+            deferral.set_recording(tape, is_recording)
+        else:
+            tape.active = is_recording
 
     def reset(self) -> None:
         """Drop the record and all watches. Inside the block, recording goes on."""

@@ -64,8 +64,8 @@ class Backlog:
     ) -> dict[Place, Tensor]:
         results: dict[Place, Any] = {}
         last_reader = {x: step for step in self.steps for x in step.operands if type(x) is Place}
-        tapes, unread = list(map(_Recording, tapes)), iter(inputs)
-        scene = None
+        tapes = [*map(_Recording, tapes), *map(_Paused, reversed(tapes))]  # at n and at ~n
+        scene, unread = None, iter(inputs)
         for step in self.steps:
             if step.scene != scene:
                 numbers, errstate = scene = step.scene
@@ -110,6 +110,12 @@ class _Recording(Tape):
             self.record(op, tuple(ids), values, outputs[0], attrs, nbytes)
         else:
             super()._take_note(op, inputs, outputs, attrs)
+
+
+class _Paused(_Recording):
+    """The face of a tape inside `stop_recording`, which only notes where its paths are cut."""
+
+    active = property(lambda _: False)
 
 
 def _duplicate(tape: Tape) -> Tape:

@@ -55,6 +55,7 @@ class Deferral:
     _is_learning = False
     _stack: Stack | None = None  # the one whose ops come here
     _scene: Scene = ((), {})
+    _ever_paused: frozenset[Tape] = frozenset()
     _replayed: Callable[[int, Tape], Wiring] | None = None  # set if a program did all the work
 
     def __init__(self, site: Site) -> None:
@@ -113,6 +114,14 @@ class Deferral:
                 tape.deferral = self
             self.note_listeners()
 
+    def set_recording(self, tape: Tape, is_recording: bool) -> None:
+        """Pause a tape, or resume it."""
+        with self._lock:
+            self._detach()
+            tape.active = is_recording
+            self._ever_paused |= {tape}
+            self.note_listeners()
+
     def note_listeners(self) -> None:
         """A tape has started or stopped recording."""
         with self._lock:
@@ -123,6 +132,8 @@ class Deferral:
                     self._step = None
                 elif listener.active:
                     numbers.append(self._tapes.index(listener))
+                elif listener in self._ever_paused and listener not in self._retired:
+                    numbers.append(~self._tapes.index(listener))
             self._scene = tuple(numbers), self._scene[1]
             if self._step and numbers:
                 self._stack, stack.deferral = stack, self

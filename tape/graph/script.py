@@ -14,7 +14,8 @@ from gradtape.ops.op import OPS, accepts_all
 # below. An operand is the Place of an earlier result, or the position of an earlier input. Anything
 # else describes a new input.
 Call: TypeAlias = list[Any]
-# The numbers of the tapes that record, and np.errstate if that has changed since the first began.
+# The numbers of the open tapes, with ~n for one that is paused; and np.errstate, if that has
+# changed since the first tape began.
 Scene: TypeAlias = tuple[tuple[int, ...], Any]
 WATCH = "watch"  # settings: the number of the tape
 # Its settings: the number of the tape, how many targets and sources there are, and the positions of

@@ -213,6 +213,16 @@ def curvature(model, x):
     return np.sum(inner.gradient(slope, x) ** 2), inner
 
 
+def paused(model, x):
+    with gt.GradientTape() as inner:
+        inner.watch(x)
+        y = model(x)
+        with inner.stop_recording():
+            weights = np.exp(y * x)
+        y = y * weights
+    return np.sum(inner.gradient(y, x) ** 2)
+
+
 def accuracy(model, x):
     logits, labels = model(x), np.array([0, 1, 1])
     hits = np.where(logits.argmax(1).reshape(-1) == labels, 1, 0).astype(np.int32).sum()
@@ -222,6 +232,7 @@ def accuracy(model, x):
 IDIOMS = {
     "penalty": penalty,
     "persistent inner tape": curvature,
+    "stop_recording": paused,
     "accuracy": accuracy,
     "batch norm twice": lambda model, x: np.sum(model(x) * model(x * x)),
     "labels of ones": lambda model, x: nn.binary_cross_entropy(y := model(x), np.ones_like(y)),
