@@ -27,6 +27,7 @@ from benchmarks.measure import WARM_UP_CALLS, median_time, time_calls
 from benchmarks.tables import describe_machine, format_ratio, format_time, markdown_table
 from benchmarks.workloads import CASES
 from gradtape import discarded
+from gradtape.graph.hot import hot_tapes
 from gradtape.ops import nest
 
 LIMIT = 2
@@ -255,6 +256,7 @@ def measure(sample, elements, seconds, single):
             return None
         args, seeds, expected = problem(args)
         rival = rival and torch_steps(spellings(sample), sample, args, seeds, expected)
+    hot_tapes.clear()  # as if this were the program's only loop
     calls = [functools.partial(sample.expected, *args), gradtape_step(sample, args, seeds)]
     return timed(sample.name, size, [*calls, *rival[1:]], seconds)
 

@@ -6,6 +6,7 @@ import torch
 import torch._numpy
 from torch import linalg, special
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from gradtape.ops import nest
 
@@ -168,6 +169,8 @@ def spellings(sample):
 
     # Most of PyTorch's functions have NumPy's names. Its NumPy layer covers some others.
     generic = [functools.partial(sample.reference or sample.function, torch), through_numpy_layer]
+    if sample.name == "recompute_grad":  # its reference is the plain function
+        return [functools.partial(checkpoint, generic[0], use_reentrant=False)]
     return [IDIOMS[sample.name], *generic] if sample.name in IDIOMS else generic
 
 

@@ -26,6 +26,12 @@ def _gelu_curvature(grad: Array, x: Array) -> Array:
 derivative("Gelu", lambda grad, x: multiply(grad, gelu_slope(x)))
 derivative("GeluSlope", _gelu_curvature)
 derivative("LogSigmoid", lambda grad, x: grad * sigmoid(-x))
+derivative(
+    "BinaryCrossEntropy",  # sigmoid(x) - y, without the cancellation
+    lambda grad, x, y: grad * ((1 - y) * sigmoid(x) - y * sigmoid(-x)),
+    lambda grad, x: grad * -x,
+)
+derivative("Huber", lambda grad, x, *, delta: grad * np.clip(x, -delta, delta))
 
 
 @builtin_rule("Standardize", saves="outputs", discards=False, fill_zeros=False)

@@ -51,6 +51,22 @@ log_sigmoid_op = formula_op(
 )
 
 
+def _binary_cross_entropy(logits: Array, labels: Array) -> Array:
+    size, against = np.abs(logits), np.where(logits > 0, 1 - labels, labels)
+    # An outcome that is ruled out and never occurs costs nothing.
+    return np.log1p(np.exp(-size)) + against * np.where(against == 0, 0, size)
+
+
+def _huber(errors: Array, delta: float) -> Array:
+    size = np.abs(errors)
+    inner = np.minimum(size, delta)
+    return inner * (size - inner / 2)
+
+
+binary_losses = formula_op("BinaryCrossEntropy", _binary_cross_entropy, arity=2)
+huber_losses = formula_op("Huber", _huber, arity=1)
+
+
 def _standardize(x: Array, axis: Shape, eps: float) -> tuple[Array, Array]:
     count = math.prod([x.shape[i] for i in axis])
     centred = x - x.sum(axis, keepdims=True) / count

@@ -20,6 +20,7 @@ from gradtape.graph.native.runner import Runner
 from gradtape.ops.costs import slow_from
 from gradtape.ops.dispatch import HOT_KERNELS
 from gradtape.ops.float_errors import errors_are_wanted
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.op import OPS, Attrs, Op
 from gradtape.ops.tensor import PYTHON_NUMBERS
 from gradtape.settings import settings
@@ -81,6 +82,7 @@ class HotOps:
         return None
 
 
+@unwinding
 def _compiled(op: Op, values: Sequence[Any], attrs: Attrs) -> Runner | None:
     if not _is_heavy(op, values):
         return None

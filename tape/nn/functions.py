@@ -22,7 +22,10 @@ def gelu(x: Array, approximate: bool = True) -> Array:
     if approximate not in (True, False):
         raise ValueError(f"gelu got approximate={approximate!r}. Give True or False.")
     x = real_floats(x, "gelu")
-    return approximate_gelu(x) if approximate else cast(x * special.ndtr(x), x.dtype)
+    if approximate:
+        return approximate_gelu(x)
+    result = x * special.ndtr(x)  # SciPy has no float16
+    return result if result.dtype == x.dtype else cast(result, x.dtype)
 
 
 def silu(x: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradtape.ops.checks import in_range
 from gradtape.ops.elementwise import subtract, where
-from gradtape.ops.networks import log_sigmoid_op
+from gradtape.ops.networks import binary_losses, huber_losses
 from gradtape.ops.op import Array
 from gradtape.ops.softmax import label_losses, log_softmax, real_floats
 from gradtape.ops.values import cast, operand
@@ -76,9 +76,7 @@ def binary_cross_entropy(logits: Array, labels: Array, reduction: Reduction = "m
     """The negative log-likelihood of labels from 0 to 1 under `sigmoid(logits)`."""
     call = "binary_cross_entropy"
     logits = real_floats(logits, call)
-    labels = _probabilities(labels, logits, call)
-    yes, no = log_sigmoid_op(logits), log_sigmoid_op(-logits)
-    return _reduced(-_weighted(labels, yes) - _weighted(1 - labels, no), reduction, call)
+    return _reduced(binary_losses(logits, _probabilities(labels, logits, call)), reduction, call)
 
 
 def _errors(predictions: Array, targets: Array, call: str) -> Array:
@@ -98,7 +96,5 @@ def huber(
     """Half the squared difference up to `delta`, and beyond it a straight line of that slope."""
     if not delta > 0:
         raise ValueError(f"huber got delta={delta}. It must be positive.")
-    errors, delta = _errors(predictions, targets, "huber"), float(delta)
-    slopes = np.clip(errors, -delta, delta)
-    losses = where(slopes == errors, slopes * slopes / 2, delta * (np.abs(errors) - delta / 2))
+    losses = huber_losses(_errors(predictions, targets, "huber"), delta=float(delta))
     return _reduced(losses, reduction, "huber")

@@ -22,7 +22,7 @@ def test_an_interrupted_exit_leaves_nobody_listening(transform):
             break
         assert not (OPEN or current().active() or current().in_rule)
         assert np.geterr() == errstate
-    assert calls > 2
+    assert calls >= 2  # the tape's block, and that of the sweep
 
 
 def test_an_optimiser_step_is_all_or_nothing():

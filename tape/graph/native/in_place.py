@@ -13,6 +13,7 @@ from gradtape.graph.native import runtime
 from gradtape.graph.native.instructions import is_native
 from gradtape.graph.native.layout import View
 from gradtape.graph.native.runner import Runner
+from gradtape.ops.interrupts import unwinding
 from gradtape.ops.op import OPS
 from gradtape.ops.updates import Formula
 
@@ -61,6 +62,7 @@ class UpdateKernel(Runner):
         return partial(runtime.workers.lend, run) if any(map(_is_parallel, kernels)) else run
 
 
+@unwinding
 def compile_update(formula: Formula, grad: Any, variables: Sequence[Any]) -> UpdateKernel | None:
     """Code for a variable's value and slots in C order, and a gradient laid out as this one is."""
     value, *slots = [np.empty(x.shape, x.dtype) for x in variables]
