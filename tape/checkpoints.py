@@ -25,8 +25,8 @@ from gradtape.nn.module import Module, find, is_module, matched
 from gradtape.ops import nest
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.op import Shape
-from gradtape.ops.tensor import wrap
-from gradtape.ops.variable import Variable, assign_together
+from gradtape.ops.tensor import Tensor, wrap
+from gradtape.ops.variable import Variable, assign_together, holding, locks_of
 from gradtape.optim.optimizers import Optimizer
 
 VERSION = 1
@@ -97,12 +97,16 @@ def save(path: str | os.PathLike[str], /, **things: Any) -> None:
             entries |= {f"{name}.slots.{names[variable]}.{key}": slots[key] for key in slots}
     # Last, since damage to a ZIP file's directory can hide its later entries without any error.
     entries[_VERSION_ENTRY] = VERSION
+    # All at one moment, since another thread may go on training while the file is written.
+    variables = {name: x for name, x in entries.items() if isinstance(x, Variable)}
+    snapshots = ((name, x._read()) for name, x in variables.items())
+    holding(locks_of(variables.values()), entries.update, snapshots)
     _write(Path(path).resolve(), entries)
 
 
 def _as_array(value: Any) -> Any:
     # Not a copy, as .numpy() would make.
-    return value._exit("gt.save", "explicit") if isinstance(value, Variable) else np.asarray(value)
+    return value._exit("gt.save", "explicit") if isinstance(value, Tensor) else np.asarray(value)
 
 
 def _write(path: Path, entries: Entries) -> None:
