@@ -12,7 +12,7 @@ from gradtape.graph.hot import REPEATS
 from gradtape.graph.program import may_be_native
 from gradtape.ops.op import Array
 from gradtape.ops.overwriting import Job, overwrite
-from gradtape.ops.updates import Formula, blocks
+from gradtape.ops.updates import ADAM, Formula, blocks
 from gradtape.ops.variable import Variable, holding, locks_of
 from gradtape.settings import settings
 
@@ -41,11 +41,11 @@ class InPlaceSteps:
         counter: Variable,
         operands: Sequence[Array],
         also: Job | None = None,
-    ) -> None:
+    ) -> bool:
         """Update each variable with its slots and add 1 to the counter, or do none of it.
 
         `operands` are the learning rate, a factor for the gradients, and the gradients. `also` is
-        the rest of a compiled step.
+        the rest of a compiled step. Gives False for a step that might fail half way.
         """
         numbers, gradients = operands[:2], list(map(np.asarray, operands[2:]))
         may_compile = settings.native and (settings.hot_tapes or also is not None)
@@ -55,11 +55,15 @@ class InPlaceSteps:
         known, batch = self._batches.get(key := tuple(map(id, variables)), (None, None))
         if batch is None or signature != known:
             updates = list(map(_Update, formulas, variables, slots, gradients))
+            everything = [counter, *variables, *chain(*slots)]
+            if len(set(everything)) < len(everything) or not all(x.fits for x in updates):
+                return False
             is_final = not may_compile or self._compile_recurring(updates, at_once=bool(also))
             batch = _Batch(updates, counter, self._kernels if may_compile else {})
             _remember(self._batches, key, (signature if is_final else None, batch), _BATCHES)
         prepare = functools.partial(batch.jobs, gradients, numbers, also)
-        holding(batch.locks, overwrite, batch.variables, prepare, len(batch.locks))
+        holding(batch.locks, overwrite, batch.variables, prepare, 1 + len(variables))
+        return True
 
     def _compile_recurring(self, updates: list["_Update"], at_once: bool) -> bool:
         """Count a step for each form, compile those that have had enough, and tell if all have."""
@@ -93,6 +97,14 @@ class _Update(NamedTuple):
     grad: Array
 
     @property
+    def fits(self) -> bool:
+        """Whether the slots are like those that the optimiser makes. A user may replace them."""
+        usual = [(self.variable.shape, working_dtype(self.variable))] * len(self.slots)
+        if self.formula.op is ADAM:
+            usual[2:] = [((), np.dtype(np.int64))]  # the count
+        return [(slot.shape, slot.dtype) for slot in self.slots] == usual
+
+    @property
     def form(self) -> tuple[Any, ...]:
         """All that its machine code depends on."""
         return self.formula, _layout_of(self.grad), self.grad.dtype, self.variable.dtype
@@ -116,7 +128,7 @@ class _Batch:
     def __init__(self, updates: list[_Update], counter: Variable, kernels: dict[Any, Any]) -> None:
         weights = [each.variable for each in updates]
         self.variables = [counter, *weights, *chain(*[each.slots for each in updates])]
-        self.locks = locks_of([counter, *weights])  # whoever changes slots takes these too
+        self.locks = locks_of(self.variables)
         self._kept_alive = [each.grad.dtype for each in updates]
         self._dtypes = list(dict.fromkeys(map(working_dtype, weights)))
         self._plain: list[tuple[Formula, Any]] = []
@@ -126,25 +138,27 @@ class _Batch:
             dtype, kernel = working_dtype(update.variable), kernels.get(update.form)
             rate = len(position) + len(updates) + 2 * self._dtypes.index(dtype)
             slots = [position[slot] for slot in update.slots]
-            pick = operator.itemgetter(position[update.variable], i, rate, rate + 1, *slots)
+            first = position[update.variable], i, rate
             if kernel and update.grad.dtype is dtype:
                 self._kernels.append(kernel)
-                self._picks.append(pick)
+                self._picks.append(operator.itemgetter(*first, rate + 1, *slots))
             else:
-                self._plain.append((update.formula, pick))
+                self._plain.append((update.formula, operator.itemgetter(*first, *slots)))
 
     def jobs(
         self, gradients: list[Array], numbers: Any, also: Job | None, arrays: list[Array]
     ) -> list[Job]:
         """The jobs of one step."""
         operands = [*arrays, *gradients, *[each.type(x) for each in self._dtypes for x in numbers]]
-        jobs: list[Job] = [functools.partial(arrays[0].fill, arrays[0].item() + 1)]
+        jobs: list[Job] = []
         if self._plain:
-            pieces = [_pieces(formula, *pick(operands)) for formula, pick in self._plain]
+            factor = float(numbers[1])
+            pieces = [_pieces(formula, factor, *pick(operands)) for formula, pick in self._plain]
             jobs.append(functools.partial(_write_pieces, list(chain(*pieces))))
         if self._kernels:
             inputs = [pick(operands) for pick in self._picks]
             jobs.append(self._kernels[0].job(self._kernels, inputs))
+        jobs.append(functools.partial(arrays[0].fill, arrays[0].item() + 1))
         return [*jobs, also] if also else jobs
 
 
@@ -154,7 +168,7 @@ _Piece = tuple[Any, Sequence[Array], Iterator[Array]]
 
 
 def _pieces(
-    formula: Formula, value: Array, grad: Array, rate: Array, factor: Array, *slots: Array
+    formula: Formula, factor: float, value: Array, grad: Array, rate: Array, *slots: Array
 ) -> list[_Piece]:
     is_ready = value.dtype == grad.dtype == rate.dtype and factor == 1
     compute = formula.compute if is_ready else functools.partial(_converting, formula, factor)
@@ -162,9 +176,13 @@ def _pieces(
     return [(compute, inputs, iter(outputs)) for inputs, outputs in parts]
 
 
-def _converting(formula: Formula, factor: Array, value: Array, grad: Array, *others: Array) -> Any:
-    wide, grad = [x.astype(factor.dtype, copy=False) for x in (value, grad)]
-    new, *states = formula.compute(wide, grad if factor == 1 else grad * factor, *others)
+def _converting(
+    formula: Formula, factor: float, value: Array, grad: Array, rate: Array, *slots: Array
+) -> Any:
+    if factor != 1:  # first, since only the clipped gradient may fit the working dtype
+        grad = np.multiply(grad, factor, dtype=np.promote_types(grad.dtype, rate.dtype))
+    wide, grad = [x.astype(rate.dtype, copy=False) for x in (value, grad)]
+    new, *states = formula.compute(wide, grad, rate, *slots)
     return np.asarray(new, value.dtype), *states
 
 

@@ -175,19 +175,24 @@ class _BuiltIn(Optimizer):
         ]
         operands = [rate, 1.0 if factor is None else factor, *gradients.values()]
         take = functools.partial(self._in_place.take, formulas, variables, slots, self.step)
-        if is_eager:
-            return take(list(map(unwrap, operands)))
-        finish = functools.partial(self._finish_replay, variables, take)
-        return trace.update([*variables, *chain(*slots), self.step], operands, assign, finish)  # type: ignore[no-any-return]
+        if trace:
+            finish = functools.partial(self._finish_replay, variables, take)
+            trace.update([*variables, *chain(*slots), self.step], operands, assign, finish)
+        elif not take(list(map(unwrap, operands))):
+            assign()
+        return None
 
     def _finish_replay(
         self, variables: list[Variable], take: Any, operands: list[Array], also: Callable[[], None]
     ) -> None:
-        if may_overwrite():
-            return take(operands, also)  # type: ignore[no-any-return]
-        rate, factor, *gradients = map(as_tensor, operands)  # an outer call may have to undo this
-        also()
-        return super()._step(dict(zip(variables, gradients, strict=True)), rate, factor)
+        if may_overwrite() and take(operands, also):
+            return
+        from gradtape.graph.first_run import Transaction
+
+        rate, factor, *gradients = map(as_tensor, operands)
+        with Transaction():
+            also()
+            super()._step(dict(zip(variables, gradients, strict=True)), rate, factor)
 
 
 def _as_dtype(x: Array, dtype: np.dtype[Any]) -> Array:

@@ -191,3 +191,41 @@ def test_an_update_of_ones_own_is_compiled_in_a_hot_loop():
             each.apply_gradients([(tape.gradient(loss, v), v)])
     assert_close(*found, rtol=1e-12)
     assert [step.replays > 0 for step in optimizer._compiled.values()] == [True]
+
+
+@pytest.mark.parametrize("misfit", [np.zeros(4), np.zeros(3, int), 0])
+def test_a_slot_that_does_not_fit_fails_the_whole_step(is_native, misfit):
+    a, b, optimizer = gt.Variable(np.zeros(3)), gt.Variable(np.zeros(3)), gt.optim.SGD(1.0, 0.5)
+    pairs = [(np.ones(3), a), (np.ones(3), b)]
+    optimizer.apply_gradients(pairs)
+    optimizer.slots[b]["velocity"] = gt.Variable(misfit)
+    with pytest.raises(ValueError, match=r"shape|int64"):
+        optimizer.apply_gradients(pairs)
+    assert {*a.tolist(), *b.tolist()} == {-1} and optimizer.step == 1
+
+
+def test_shared_slots_and_slots_of_another_dtype(is_native):
+    a, b, optimizer = gt.Variable(0.0), gt.Variable(0.0), gt.optim.SGD(1.0, 0.5)
+    optimizer.apply_gradients([(1.0, a)])
+    optimizer.slots[b] = optimizer.slots[a]
+    optimizer.apply_gradients([(1.0, a), (10.0, b)])
+    assert (a.item(), b.item()) == (-2.5, -10.5)
+    optimizer.slots[a] = {"velocity": gt.Variable(np.longdouble(2))}
+    optimizer.apply_gradients([(1.0, a)])
+    assert a == -4.5
+
+
+def test_a_gradient_is_clipped_before_it_is_narrowed():
+    v = gt.Variable(np.float32(0))
+    gt.optim.SGD(1.0).apply_gradients([(1e60, v)], max_norm=2.0)
+    assert v == -2
+
+
+def test_a_checkpoint_holds_one_step_though_training_goes_on(tmp_path, monkeypatch):
+    variables, step, optimizer = stepper()
+    write = np.lib.format.write_array
+    monkeypatch.setattr(np.lib.format, "write_array", lambda *a, **k: (step(), write(*a, **k)))
+    gt.save(tmp_path / "run", variables=variables, optimizer=optimizer)
+    assert optimizer.step > 3
+    gt.load(tmp_path / "run", variables=variables, optimizer=optimizer)
+    assert {*variables[0].tolist(), variables[1].item(), optimizer.step.item()} == {1}
