@@ -216,7 +216,7 @@ class BatchNorm(LayerNorm):
                 "variance. Use a larger batch, or call model.eval() first."
             )
         running = self.running_mean, self.running_variance
-        moved = running_moments(x, *running, axis=axes, decay=self.decay)
+        moved = running_moments(x, *running, axis=axes, decay=float(self.decay))
         for old, new in zip(running, moved, strict=True):
             if isinstance(old, Variable):  # with_parameters may have put a value in its place
                 old.assign(new)
