@@ -66,6 +66,8 @@ def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None
             items.append(function(child) if is_array else map_leaves(function, child, is_leaf))
         if kind is list:
             return items
+        if hasattr(nest, "_make") and not getattr(nest, "__dict__", None):
+            return nest._make(items)  # a `__new__` of its own has been applied already
         return kind(*items) if hasattr(nest, "_fields") else kind(items)
     if (children := _children(nest)) is None:
         return function(nest)

@@ -67,7 +67,7 @@ class Step:
             _tell_other_threads,
             trace.reads,
         )
-        source.add(f"return {_spelt_out(source, nest.pack(result, names))}")
+        source.add(f"return {_spelt_out(source, nest.pack(result, itertools.count()), names)}")
         self.replay: Callable[[Call], Any] = source.function()
         if locks := locks_of(trace.writes):  # under which steps in several threads lose no update
             self.replay = functools.partial(holding, locks, self.replay)
@@ -124,18 +124,20 @@ class Step:
             source.add(f"{{}}({{}}, [{snapshots}])", _assign_all, variables)
 
 
-def _spelt_out(source: Source, names: Any, depth: int = 0) -> str:
-    """An expression that builds a nest, given that nest with the name of each leaf."""
-    kind = type(names)
-    if kind is str:
-        return str(names)
+def _spelt_out(source: Source, form: Any, names: list[str], depth: int = 0) -> str:
+    """An expression that builds a nest, given its form: that nest, with positions in `names`."""
+    kind = type(form)
+    if kind is int:
+        return str(names[form])
     if kind not in (dict, list, tuple) or depth == _DEEPEST:
-        return f"{source.name(nest.pack)}({source.name(names)}, [{', '.join(nest.flatten(names))}])"
+        leaves = ", ".join([names[i] for i in nest.flatten(form)])
+        return f"{source.name(nest.pack)}({source.name(form)}, [{leaves}])"
+    children = form.values() if kind is dict else form
+    parts = [f"{_spelt_out(source, x, names, depth + 1)}, " for x in children]
     if kind is dict:
-        items = [f"{source.name(k)}: {_spelt_out(source, x, depth + 1)}" for k, x in names.items()]
-        return f"{{{', '.join(items)}}}"
-    parts = "".join([f"{_spelt_out(source, x, depth + 1)}, " for x in names])
-    return f"[{parts}]" if kind is list else f"({parts})"
+        items = [f"{source.name(key)}: {part}" for key, part in zip(form, parts, strict=True)]
+        return f"{{{''.join(items)}}}"
+    return f"[{''.join(parts)}]" if kind is list else f"({''.join(parts)})"
 
 
 def _met_rival(program: Any) -> Any:

@@ -341,3 +341,12 @@ def test_explain_says_why_a_call_under_a_tape_was_not_compiled():
     square = gt.function(lambda x: x * x)
     assert [gt.grad(square)(x) for x in (1.0, 2.0)] == [2, 4]
     assert square.explain().count("Put gt.function outermost") == 1
+
+
+def test_a_named_tuples_constructor_runs_once():
+    class Halved(collections.namedtuple("Halved", "value")):
+        def __new__(cls, value):
+            return super().__new__(cls, value / 2)
+
+    f = gt.function(lambda x: Halved(x))
+    assert [f(gt.constant(8.0)).value.item() for _ in range(3)] == [4] * 3
