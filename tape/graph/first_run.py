@@ -55,6 +55,11 @@ class Transaction(Relay):
                 return False
             for variable in ours:
                 variable._snapshot = self._before[variable]
+        for outer in current().listeners if ours else ():  # they have heard of the assignments
+            if isinstance(outer, Transaction):
+                outer._after |= {variable: self._before[variable] for variable in ours}
+            elif isinstance(outer, Trace):
+                outer.doubt = "it catches the error of a compiled function that assigns"
         self._before, self._after = {}, {}
         return True
 
@@ -119,7 +124,8 @@ def trace_step(f: Callable[..., Any], call: Call, floats: Sequence[Read]) -> Tra
         with contextlib.suppress(Exception):
             rewind()
             second = _Run(f, call, floats, with_numbers=True)
-        if second and second.agrees_with(first):
+        # If the witness objects only now, a likeness may have been stored somewhere.
+        if second and not second.witness.doubt and second.agrees_with(first):
             pinned = second.numbers_in_guards()
             if not pinned:
                 return second.compiled()._replace(pinned=places if second.doubt else ())
@@ -199,9 +205,14 @@ class _Run:
         return all(mine[variable] == theirs[variable] for variable in mine.keys() & theirs.keys())
 
     def agrees_with(self, other: "_Run") -> bool:
-        """Whether both gave results of the same types, and the same values but for rounding."""
+        """Whether this left out no work, and gave the same types and values but for rounding."""
+        if self._array_ops() < other._array_ops():  # as after a test such as type(x) is float
+            return False
         mine, theirs = [_unpacked((x.for_caller(), x._written)) for x in (self, other)]
         return mine[1] == theirs[1] and all(map(_alike, mine[0], theirs[0]))
+
+    def _array_ops(self) -> int:
+        return sum([not any(x.weak for x in node.outputs) for node in self.trace.graph.nodes])
 
 
 def _alike(a: Any, b: Any) -> bool:

@@ -21,6 +21,22 @@ _CHANGES = 2  # after which a float is an input
 _SETTERS: dict[Any, Any] = {dict.get: dict.__setitem__, getattr: object.__setattr__}
 
 
+class _NumPyFloat(Tensor):
+    """The stand-in for a NumPy float. Python's tests of its type and its hash are not misled."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)
+
+    def __hash__(self) -> int:
+        return hash(float(self))  # which a trace hears of
+
+    def _read(self) -> Tensor:
+        return wrap(self._value, self.id)
+
+
 class ChangingFloats:
     """Counts the changes that have made a function's graphs stale."""
 
@@ -52,12 +68,29 @@ class ChangingFloats:
 @contextlib.contextmanager
 def standing_in(floats: Sequence[Read]) -> Iterator[list[Tensor]]:
     """For a block, put a tensor that a trace can follow in the place of each float."""
-    stand_ins = [(Number if type(x.value) is float else wrap)(x.value) for x in floats]
-    try:
+    stand_ins = [_stand_in(read.value) for read in floats]
+    if any(read.again() is not read.value for read in floats):
+        raise LookupError("another thread has changed a float")
+
+    def put_back() -> None:
         for read, stand_in in zip(floats, stand_ins, strict=True):
-            _SETTERS[read.get](read.holder, read.key, stand_in)
-        yield stand_ins
-    finally:
-        for read in floats:
-            if isinstance(read.again(), Tensor):  # or else someone has set another float since
+            if read.again() is stand_in:  # or else someone has set another float since
                 _SETTERS[read.get](read.holder, read.key, read.value)
+
+    try:
+        try:
+            for read, stand_in in zip(floats, stand_ins, strict=True):
+                _SETTERS[read.get](read.holder, read.key, stand_in)
+            yield stand_ins
+        finally:
+            put_back()
+    finally:  # in case Ctrl-C stopped the first attempt
+        put_back()
+
+
+def _stand_in(value: Any) -> Tensor:
+    if type(value) is float:
+        return Number(value)
+    tensor = _NumPyFloat(value)
+    tensor._value = value  # the scalar itself, not an array
+    return tensor

@@ -1,10 +1,12 @@
 """A float that a compiled function reads, and that keeps changing, becomes an input."""
 
+import itertools
 import math
 import types
 
 import numpy as np
 import pytest
+from support import interrupted
 
 import gradtape as gt
 
@@ -37,10 +39,11 @@ def test_a_changing_float_that_python_needs_stays_a_setting(kind):
     assert f.replays == 2, f.explain()
 
 
-def test_a_learning_rate_that_is_set_in_each_step(back_end):
+@pytest.mark.parametrize("kind", [float, np.float32])
+def test_a_learning_rate_that_is_set_in_each_step(back_end, kind):
     w, optimizer = gt.Variable(np.float32(0)), gt.optim.SGD()
     f = gt.function(lambda grad: optimizer.apply_gradients([(grad, w)]))
-    for optimizer.learning_rate in map(float, range(10)):
+    for optimizer.learning_rate in map(kind, range(10)):
         f(np.float32(2))
     assert (w.item(), f.traces) == (-90, 3), f.explain()
     assert "optimizer.learning_rate keeps changing" in f.explain()
@@ -54,3 +57,47 @@ def test_a_run_that_fails_on_the_stand_in_leaves_the_float_in_place():
         np.testing.assert_array_equal(f(X), X * len(rate.hex()))
         assert settings["rate"] is rate
     assert f.replays == 1, f.explain()
+
+
+@pytest.mark.parametrize("kind", [float, np.float64])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, rate: x + (rate * x if isinstance(rate, float) else 0),
+        lambda x, rate: x + (rate * x if type(rate) in (float, np.float64) else 0),
+        lambda x, rate: x * {0.5: 10.0}.get(rate, 1.0),
+    ],
+)
+def test_python_cannot_tell_the_stand_in_to_any_effect(use, kind):
+    f = gt.function(lambda x: use(x, rate))
+    for rate in map(kind, [1e-5, 2e-5, 3e-5, 4e-5, 0.5]):
+        np.testing.assert_array_equal(f(X), use(X, rate))
+
+
+@pytest.mark.parametrize("kind", [float, np.float64])
+def test_a_stand_in_is_not_left_where_the_function_stores_it(kind):
+    state = types.SimpleNamespace(last=None)
+
+    @gt.function
+    def f(x):
+        state.last = state.rate
+        return x * state.rate
+
+    for state.rate in map(kind, range(5)):
+        for _ in range(3):
+            f(X)
+            assert state.last is state.rate
+
+
+def test_ctrl_c_leaves_no_stand_in(monkeypatch):
+    monkeypatch.setattr(gt.config, "native", False)
+    state = types.SimpleNamespace()
+    for calls in itertools.count():
+        f = gt.function(lambda: gt.constant(X) * state.rate)
+        for state.rate in (1.0, 2.0):
+            f()
+        state.rate = 3.0
+        if not interrupted(f, calls, only="again"):
+            break
+        assert type(state.rate) is float
+    assert "keeps changing" in f.explain()

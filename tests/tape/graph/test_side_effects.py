@@ -220,3 +220,27 @@ def test_an_interrupt_leaves_the_collector_on():
         if next(calls) <= nth:
             break
     assert nth > 2
+
+
+def test_a_caught_failure_of_an_inner_function_assigns_nothing():
+    v = gt.Variable(0.0)
+
+    @gt.function
+    def inner():
+        v.assign_add(10.0)
+        raise KeyError
+
+    @gt.function
+    def outer(fails):
+        v.assign_add(1.0)
+        try:
+            inner()
+        except KeyError:
+            if fails:
+                raise
+
+    for _ in range(3):
+        outer(False)
+    with pytest.raises(KeyError):
+        outer(True)
+    assert v == 3
