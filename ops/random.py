@@ -40,13 +40,28 @@ class _Stream:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._taker = 0  # the thread that drew last
+        self._turns = 0  # how often that has changed
 
     def take(self, places: int) -> Key:
         """The key of so many places, which nobody else will get."""
         with self._lock:
+            if self._taker != threading.get_ident():
+                self._taker, self._turns = threading.get_ident(), self._turns + 1
             place, a, b, c = key = self.key
             self.key = (place + places) % 2**64, a, b, c
         return key
+
+    def mark(self) -> tuple[int, Key]:
+        """A position to which this thread can `rewind`."""
+        turns = self._turns + (self._taker != threading.get_ident())
+        return turns, self.take(0)
+
+    def rewind(self, mark: tuple[int, Key]) -> None:
+        """Take back this thread's draws, unless that would hand out another thread's again."""
+        with self._lock:
+            if self._turns == mark[0]:
+                self.key = mark[1]
 
 
 stream = _Stream()

@@ -107,7 +107,7 @@ def trace_step(f: Callable[..., Any], call: Call, floats: Sequence[Read]) -> Tra
     """
     places = [read.place for read in floats]
     numbers = [at for at in call.positions if type(call.leaves[at]) in (int, float)] + places
-    keys = random.get_state()
+    mark = random.stream.mark()
     with Transaction() as transaction:  # Ctrl-C during compilation fails the call too
         first = _Run(f, call)
         if first.doubt or not (numbers or first.trace.took_items):
@@ -117,7 +117,7 @@ def trace_step(f: Callable[..., Any], call: Call, floats: Sequence[Read]) -> Tra
         sent = [found for op, found in first.trace.stateful_results if type(op.kernel) is Once]
 
         def rewind() -> None:
-            random.set_state(keys)
+            random.stream.rewind(mark)
             UNCLAIMED.set(tuple(sent))
 
         pinned, second = numbers, None

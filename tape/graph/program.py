@@ -60,7 +60,7 @@ class Program:
 
         A failed run has no effect. The caller then runs the real code, which raises any real error.
         """
-        state = random.stream.key if self._draws else None
+        mark = random.stream.mark() if self._draws else None
         try:
             results = self._replay(inputs)
         except Exception as error:
@@ -71,8 +71,8 @@ class Program:
                 del results[self._count :]
                 return results
             self.failure = "a branch on a tensor's value went another way"
-        if state is not None:
-            random.stream.key = state
+        if mark:
+            random.stream.rewind(mark)
         return None
 
 

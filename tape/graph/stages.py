@@ -71,7 +71,7 @@ class StagedProgram(Program):
 
     def run(self, inputs: Sequence[Any]) -> list[Any] | None:
         values = dict(zip(self.graph.inputs, inputs, strict=True))
-        state = random.get_state()
+        mark = random.stream.mark()
         done: list[Any] = []
 
         def read(wanted: Sequence[Value]) -> list[Any]:
@@ -81,7 +81,7 @@ class StagedProgram(Program):
             results = stage.program.run(read(stage.inputs))
             if results is None:
                 self.failure = stage.program.failure
-                random.set_state(state)
+                random.stream.rewind(mark)
                 UNCLAIMED.set((*done, *UNCLAIMED.get()))
                 return None
             values.update(zip(stage.outputs, results, strict=True))

@@ -251,3 +251,22 @@ def test_a_replay_keeps_the_order_of_a_kernels_own_draws():
         gt.random.seed(0)
         found.append([np.asarray(each(np.ones(2))).tolist() for _ in range(3)])
     assert found[0] == found[1]
+
+
+def test_a_failed_replay_does_not_hand_out_another_threads_draws_again():
+    seen = []
+
+    def draw_elsewhere(x):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: gt.random.standard_normal().item()).result())
+        return x
+
+    elsewhere = new_op(draw_elsewhere)
+
+    @gt.function
+    def f(x):
+        y = elsewhere(x) + 0 * gt.random.standard_normal()
+        return y if y > 0 else -y
+
+    assert [f(gt.constant(x)) for x in (1.0, 2.0, -3.0)] == [1, 2, 3]
+    assert f.replays == 1 and len(set(seen)) == len(seen) == 4
