@@ -86,7 +86,12 @@ def is_exclusive(arrays: dict[Any, Any], key: Any) -> bool:
         return bool(array.flags.owndata)
     if type(array.base) is not np.ndarray or sys.getrefcount(array.base) != alone:
         return False
-    return array.base.flags.owndata or _Loan in map(type, weakref.getweakrefs(array.base))
+    return has_own_memory(array.base)
+
+
+def has_own_memory(array: np.ndarray[Any, Any]) -> bool:
+    """Whether NumPy or the pool gave an array its memory, and not a file or another library."""
+    return array.flags.owndata or _Loan in map(type, weakref.getweakrefs(array))
 
 
 def aligned_bytes(nbytes: int) -> np.ndarray[Any, Any]:

@@ -108,7 +108,8 @@ def _owns_its_memory(x: Tensor) -> bool:
     if x._value.base is None:
         return True
     is_whole = type(x._value.base) is np.ndarray and x._value.base.nbytes == x.nbytes
-    return is_whole and sys.getrefcount(x._value.base) == 2
+    is_alone = is_whole and sys.getrefcount(x._value.base) == 2
+    return is_alone and buffers.has_own_memory(x._value.base)
 
 
 def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, Any]:

@@ -145,3 +145,13 @@ def test_solve_ivp(method):
     found = integrate.solve_ivp(stiff, (0, 1), [1, 1], method, jac=jacobian, rtol=1e-7, atol=1e-9)
     assert found.njev > 0
     assert_close(found.y[:, -1], np.exp([-2, -1]), rtol=1e-5)
+
+
+def test_a_large_gradient_in_lent_memory_is_handed_out_as_a_copy():
+    lent = np.ones(20_000)
+
+    @gt.custom_gradient
+    def total(x):
+        return np.sum(x), lambda _: gt.from_dlpack(lent, copy=False).reshape(x.shape)
+
+    assert not np.shares_memory(gt.grad(total)(np.ones((100, 200))), lent)
