@@ -1,6 +1,5 @@
 """Ops that work element by element."""
 
-import math
 import operator
 from typing import Any
 
@@ -91,9 +90,9 @@ def positive(x: Array, /) -> Array:
 
 
 def _sech_squared(x: Array) -> Array:
-    if x.dtype.kind == "c":  # 1 / inf is NaN among complex numbers
-        edge = math.log(2) * np.finfo(x.dtype).maxexp - 1
-        x = np.minimum(np.maximum(x.real, -edge), edge) + 1j * x.imag
+    if x.dtype.kind == "c":  # 1 / inf is NaN among complex numbers, so keep clear of overflow
+        falling = np.exp(np.where(x.real < 0, x, -x))
+        return np.square((falling + falling) / (falling * falling + 1))
     with np.errstate(all="ignore"):
         rising = np.exp(x)  # in float32, several times faster than cosh
         sech = 2 / (rising + 1 / rising)
