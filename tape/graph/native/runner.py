@@ -45,6 +45,14 @@ class _PerThread(threading.local):
         self.spaces: list[Workspace] = []
 
 
+class _SharedArena(threading.local):
+    def __init__(self) -> None:
+        self.last_user = [0]
+
+
+_this_thread = _SharedArena()
+
+
 class Runner:
     """Call it with a graph's inputs to get the graph's results.
 
@@ -142,6 +150,7 @@ class Runner:
         """The outputs as arrays, followed by the guards as Python numbers."""
         idle = self._idle.spaces
         space = idle.pop() if idle else self._workspace()
+        space.last_user[0] = space.slots
         if self._conversions:
             inputs = list(inputs)
             for i, convert in self._conversions:
@@ -159,6 +168,10 @@ class Runner:
         results = list(self._pick(arrays or (None,)))
         for i, take in space.takers:
             results[i] = take(arrays)
+        if space.last_user[0] != space.slots and space.takers:
+            # A signal handler ran other code in the arena before the results were out of it.
+            idle.append(self._workspace(private=True))
+            return self(inputs)
         idle.append(space)
         if not self._required:
             return results
@@ -170,12 +183,11 @@ class Runner:
         # Where NumPy has a part, the first call only binds the arrays.
         rows = (0, 0) if self.calls_numpy or not self._plan else self._plan[0][:2]
         # Machine code runs to its end with nothing in between, so all of it can share one arena.
-        arena = (
-            buffers.aligned_bytes(self._arena_size)
-            if self.calls_numpy or private
-            else shared_arena(self._arena_size)
-        )
+        private = private or self.calls_numpy
+        arena = (buffers.aligned_bytes if private else shared_arena)(self._arena_size)
         space = Workspace(arena, self._forms, len(self._bound), rows, self._small)
+        if not private:
+            space.last_user = _this_thread.last_user
         space.takers = [(i, space.taker(view, i >= self._outputs)) for i, view in self._taken]
         return space
 

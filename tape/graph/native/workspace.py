@@ -43,6 +43,7 @@ class Workspace:
         self.plan = self._plan.ctypes.data
         self._in_arena: dict[int, Any] = {}
         self.takers: list[tuple[int, Taker]] = []  # for the results that fill no slot, by position
+        self.last_user = [0]  # the `slots` of whichever workspace ran in this arena last
         self._outputs = outputs
         self._newer, self._older = ([np.empty(*form) for form in outputs] for _ in range(2))
         self._when_unused = _ONLY_IN_LIST * len(outputs)

@@ -1,6 +1,7 @@
 """A replay raises what eager mode raises, and never touches memory that is not its own."""
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from replays import assert_matches, assert_replays, eagerly, laid_out, whole_numbers
+from support import interrupted
 
 import gradtape as gt
 
@@ -187,3 +189,13 @@ def test_tracing_and_eager_calls_leave_no_cycles():
         gc.set_debug(0)
         gc.garbage.clear()
     assert not [kind for kind in kinds if kind.startswith("gradtape")]
+
+
+def test_a_signal_handler_may_replay_while_a_replay_ends():
+    f, found = gt.function(lambda x: [(x * 2).T, (x + 1)[1:]]), []
+    ones, zeros = gt.constant(np.ones((3, 4))), gt.constant(np.zeros((3, 4)))
+    f(ones)
+    for calls in itertools.count():
+        if not interrupted(lambda: found.extend(f(ones)), calls, by=lambda: f(zeros)):
+            break
+    assert f.replays > 10 and all(np.all(x == 2) for x in found)
