@@ -8,6 +8,7 @@ calls leave the script, the ops so far run one by one, and the tapes carry on as
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -184,8 +185,8 @@ class Deferral:
             if _errstate() is not self._errstate:
                 self._note_errstate()
             before, self._step = self._step, None
-            if before and not any([isinstance(x, Variable) for x in targets]):
-                operands = [self._name(x, tape, before.depth) for x in (*targets, *sources, *seeds)]
+            if before and not any(map(isinstance, targets, repeat(Variable))):
+                operands = self._names((*targets, *sources, *seeds), tape, before.depth)
                 if (watched := self._watched_inputs(tape)) is not None:
                     if len(self._tapes) > 1:  # a rule may read any input, while other tapes listen
                         self._backlog.operands.read_all(before.depth)
@@ -264,13 +265,18 @@ class Deferral:
         operands = self._backlog.operands
         return x._place if type(x) is Deferred and x._deferral is self else operands.place_of(x)
 
-    def _name(self, x: Tensor, tape: Tape, now: int) -> Any:
-        """A target, source or seed as an operand of a call."""
-        operands = self._backlog.operands
-        if isinstance(x, Variable):  # it stands for each value that was read from it
-            operands.inputs.append(x)
-            return [*map(operands.known.get, tape.variables.get(x, ()))]
-        return self._place_of(x) or operands.describe(x, now)
+    def _names(self, tensors: Sequence[Tensor], tape: Tape, now: int) -> list[Any]:
+        """Targets, sources and seeds as the operands of a call."""
+        operands, names = self._backlog.operands, []
+        for x in tensors:
+            if type(x) is Deferred and x._deferral is self:
+                names.append(x._place)
+            elif isinstance(x, Variable):  # it stands for each value that was read from it
+                operands.inputs.append(x)
+                names.append([*map(operands.known.get, tape.variables.get(x, ()))])
+            else:
+                names.append(operands.describe(x, now))
+        return names
 
     def _watched_inputs(self, tape: Tape) -> list[int | None] | None:
         """Their positions; or None if the script does not say all that bears on a backward pass."""
