@@ -41,7 +41,7 @@ derivative("special.erfcinv", lambda grad, out: grad / -ERF_PEAK * np.exp(out * 
 derivative("special.erfcx", lambda grad, x, out: grad * out * erfcx_ratio(x, out, order=1))
 derivative("special.ndtr", lambda grad, x: grad / ROOT_TWO_PI * bell(x, rate=0.5))
 derivative("special.ndtri", lambda grad, out: grad * ROOT_TWO_PI * np.exp(0.5 * out * out))
-derivative("special.log_ndtr", lambda grad, x: grad * log_ndtr_slope(x))
+derivative("special.log_ndtr", lambda grad, x, out: grad * log_ndtr_slope(x, out))
 derivative(
     "special.erfcx_ratio",
     lambda grad, x, y, out, *, order: grad * out * (erfcx_ratio(x, y, order=order + 1) - out),
@@ -54,7 +54,7 @@ def _log_ndtr_slope_formula(grad: Array, x: Array, out: Array) -> Array:
     return grad / ROOT_TWO * (out * erfcx_ratio(scaled, special.erfcx(scaled), order=1))
 
 
-derivative("special.log_ndtr_slope", _log_ndtr_slope_formula)
+derivative("special.log_ndtr_slope", _log_ndtr_slope_formula, None)
 
 # Logarithms and entropies.
 

@@ -180,10 +180,18 @@ def _erfcx_ratio(x: Array, value: Array, order: int) -> Array:
 
 # The derivative of erfcx of the given order, divided by the one before it.
 erfcx_ratio = _slope_op("special.erfcx_ratio", _erfcx_ratio, of=special.erfcx)
-# The normal density divided by its integral, with no 0 / 0 in the lower tail.
-log_ndtr_slope = _slope_op(
-    "special.log_ndtr_slope", lambda x: math.sqrt(2 / math.pi) / special.erfcx(-x / math.sqrt(2))
-)
+
+
+def _log_ndtr_slope(x: Array, logarithm: Array) -> Array:
+    slope = np.asarray(np.exp(-0.5 * x * x - logarithm) / math.sqrt(2 * math.pi))
+    # Far from zero those two terms cancel, except on the positive real axis.
+    far = np.flatnonzero(~(abs(x) < 4 if x.dtype.kind == "c" else x > -4))
+    slope.put(far, math.sqrt(2 / math.pi) / special.erfcx(x.take(far) / -math.sqrt(2)))
+    return slope
+
+
+# The normal density divided by its integral.
+log_ndtr_slope = _slope_op("special.log_ndtr_slope", _log_ndtr_slope, of=special.log_ndtr)
 
 
 def _over(values: Array, x: Array) -> Array:

@@ -5,6 +5,8 @@ import sys
 import numpy as np
 
 import gradtape as gt
+import gradtape.nn  # loaded before any timing, as the peers' modules are
+import gradtape.optim
 from benchmarks.engines.base import LEARNING_RATE, Engine
 
 
