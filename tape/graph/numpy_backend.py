@@ -20,6 +20,7 @@ _IN_PLACE = {
     operator.truediv: np.divide,
     operator.neg: np.negative,
 }
+_TINY = 256  # bytes; a smaller array is not worth a line that releases it
 _PLAIN_TEXT = re.compile(r"([-\d ,()]|True|False|None|slice|Ellipsis)*")
 
 
@@ -30,7 +31,7 @@ class Writer:
         self.namespace: dict[str, Any] = {"np": np, "expect": expect}
         self.names: dict[Value, str] = {value: f"x{i}" for i, value in enumerate(graph.inputs)}
         self._globals: dict[int, str] = {}
-        # The memory plan: a large array is overwritten by its last reader, or released after it.
+        # The memory plan: the last reader of an array releases it, or overwrites a large one.
         self._last_reader: dict[Value, Node | None] = {
             x: node for node in graph.nodes for x in node.inputs
         }
@@ -72,7 +73,7 @@ class Writer:
         return lines
 
     def _ends_at(self, value: Value, node: Node) -> bool:
-        return bool(value.node and self._last_reader[value] is node and value.nbytes >= LARGE)
+        return bool(value.node and self._last_reader[value] is node and value.nbytes >= _TINY)
 
     def _call(self, node: Node) -> str:
         op, arguments = node.op, list(map(self._name, node.inputs))
@@ -103,6 +104,7 @@ class Writer:
         result = node.outputs[0]
         return (
             self._ends_at(value, node)
+            and value.nbytes >= LARGE
             and (value.shape, value.dtype) == (result.shape, result.dtype)
             and value not in self._maybe_viewed
             and value.node is not None

@@ -7,6 +7,7 @@ import functools
 import math
 import pickle
 import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -350,3 +351,18 @@ def test_a_named_tuples_constructor_runs_once():
 
     f = gt.function(lambda x: Halved(x))
     assert [f(gt.constant(8.0)).value.item() for _ in range(3)] == [4] * 3
+
+
+def test_a_long_chain_of_modest_arrays_is_not_all_kept(back_end):
+    def chain(x):
+        for _ in range(50):
+            x = np.sin(x)
+        return x
+
+    compiled, x = gt.function(chain), gt.constant(np.ones(2000))
+    compiled(x), compiled(x)
+    tracemalloc.start()
+    compiled(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert compiled.replays == 2 and peak < 5 * x.nbytes
