@@ -100,3 +100,9 @@ def test_mistakes_raise_as_in_numpy(call):
     kind = next(each for each in caught.type.__mro__ if each.__module__ == "builtins")
     with pytest.raises(kind):
         run_tracked(call, values)
+
+
+def test_the_lowest_quantile_passes_over_a_value_of_no_weight():
+    # NumPy 2.1.0 takes that value, so it cannot be the reference here.
+    x = gt.constant([1.0, 2, 3])
+    assert np.quantile(x, 0, method="inverted_cdf", weights=[0, 1, 1]) == 2
