@@ -23,14 +23,17 @@ def _gelu_curvature(grad: Array, x: Array) -> Array:
     return grad * sech_squared(half) / 4 * bracket
 
 
+def _binary_cross_entropy_slope(grad: Array, x: Array, y: Array) -> Array:
+    # sigmoid(x) - y, measured from whichever of 0 and 1 is nearer, so that nothing cancels.
+    nearer = (x > 0).astype(x.dtype)
+    sign = 1 - 2 * nearer
+    return grad * (nearer - y + sign * sigmoid(sign * x))
+
+
 derivative("Gelu", lambda grad, x: multiply(grad, gelu_slope(x)))
 derivative("GeluSlope", _gelu_curvature)
 derivative("LogSigmoid", lambda grad, x: grad * sigmoid(-x))
-derivative(
-    "BinaryCrossEntropy",  # sigmoid(x) - y, without the cancellation
-    lambda grad, x, y: grad * ((1 - y) * sigmoid(x) - y * sigmoid(-x)),
-    lambda grad, x: grad * -x,
-)
+derivative("BinaryCrossEntropy", _binary_cross_entropy_slope, lambda grad, x: grad * -x)
 derivative("Huber", lambda grad, x, *, delta: grad * np.clip(x, -delta, delta))
 
 

@@ -15,6 +15,7 @@ from gradtape.ops.reductions import total_dtype
 _WHOLE = slice(None)
 _FEW = 256  # elements; too few to drift when added, or to pay for finding their flat positions
 _MANY = 16 * _FEW  # elements; enough to pay for a few more calls of NumPy
+_ROUNDS = 16  # terms of one total; too few to drift
 _WIDE = 512  # elements in a row, from which it pays to add rows one at a time
 
 
@@ -152,6 +153,15 @@ def add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array
     return _add_rows(total.reshape(-1, 1), places, values.reshape(-1, 1))
 
 
+def _rounds(rows: Array) -> list[Array]:
+    """Where the rows are, in a few sets that each repeat none. Empty if it would take many."""
+    order = rows.argsort(kind="stable")
+    ordered = rows[order]
+    earlier = np.arange(len(rows)) - ordered.searchsorted(ordered)  # times that its row came before
+    count = earlier.max() + 1
+    return [order[earlier == n] for n in range(count)] if count <= _ROUNDS else []
+
+
 def _add_rows(total: Array, rows: Array, values: Array) -> None:
     if total.shape[1] >= 32 and len(rows) >= 8 * len(total) and values.size >= _MANY * len(total):
         # Each total has many terms, so gather them and add them up at once.
@@ -160,6 +170,9 @@ def _add_rows(total: Array, rows: Array, values: Array) -> None:
             total, np.split(rows.argsort(kind="stable"), ends[:-1]), strict=True
         ):
             line += np.add.reduce(values.take(group, 0), 0, total_dtype(total.dtype, len(rows)))
+    elif 32 <= total.shape[1] < _WIDE and values.size >= 2**14 and (rounds := _rounds(rows)):
+        for chosen in rounds:
+            total[rows[chosen]] += values[chosen]
     elif total.dtype.char in "fF" and len(rows) > _FEW:
         # One row may come up often enough to drift, so add in double precision first.
         found: Array = slice(None)

@@ -52,7 +52,8 @@ log_sigmoid_op = formula_op(
 
 
 def _binary_cross_entropy(logits: Array, labels: Array) -> Array:
-    size, against = np.abs(logits), np.where(logits > 0, 1 - labels, labels)
+    size, says_yes = np.abs(logits), (logits > 0).astype(logits.dtype)
+    against = (labels - says_yes) * (1 - 2 * says_yes)  # the weight of the other outcome
     # An outcome that is ruled out and never occurs costs nothing.
     return np.log1p(np.exp(-size)) + against * np.where(against == 0, 0, size)
 

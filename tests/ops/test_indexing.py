@@ -138,3 +138,13 @@ def test_integer_tensors_serve_as_bounds_and_index_arrays():
     one = gt.constant(1)
     assert gt.constant([1.0, 2.0, 3.0])[one : one + 1].tolist() == [2]
     assert np.arange(5)[gt.constant([3, 1])].tolist() == [3, 1]
+
+
+@pytest.mark.parametrize("rows", [600, 30])  # a row comes a few times, or too often for rounds
+def test_adding_many_wide_rows_that_repeat(rows):
+    rng = np.random.default_rng(0)
+    index, values = rng.integers(-rows, rows, 500), rng.integers(9, size=(500, 40)).astype("f4")
+    want = np.ones((rows, 40), "f4")
+    got = gt.constant(want).at[index].add(values)
+    np.add.at(want, index, values)
+    np.testing.assert_array_equal(got.numpy(), want, strict=True)
