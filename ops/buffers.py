@@ -18,8 +18,8 @@ from gradtape.ops.op import Shape
 LARGE = 96 * 1024  # bytes; the system allocator recycles smaller blocks by itself
 _LIMIT = 2**30  # bytes in the pool, lent or idle
 _PATIENCE = 8  # rounds that an idle buffer is kept
-_CACHE_LINE = 64
-_BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
+CACHE_LINE = 64
+BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
 
 
 class _Loan(weakref.ref[Any]):
@@ -96,8 +96,8 @@ def has_own_memory(array: np.ndarray[Any, Any]) -> bool:
 
 def aligned_bytes(nbytes: int) -> np.ndarray[Any, Any]:
     """Fresh memory that starts on a cache line, where vector loads are fastest."""
-    padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
-    start = -padded.ctypes.data % _CACHE_LINE
+    padded = np.empty(nbytes + CACHE_LINE, np.uint8)
+    start = -padded.ctypes.data % CACHE_LINE
     return padded[start : start + nbytes]
 
 
@@ -150,8 +150,8 @@ def blockwise(formula: Callable[..., Any]) -> Callable[..., Any]:
             return formula(*inputs, **attrs)
         flat = [x.reshape(-1) if np.ndim(x) else x for x in inputs]
         result = None
-        for start in range(0, math.prod(shape), _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, math.prod(shape), BLOCK):
+            block = slice(start, start + BLOCK)
             values = formula(*[x[block] if np.ndim(x) else x for x in flat], **attrs)
             if result is None:
                 result = empty(shape, values.dtype)

@@ -20,6 +20,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradtape.ops import placement
+from gradtape.ops.buffers import CACHE_LINE
 from gradtape.ops.float_errors import errors_are_wanted
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array
@@ -29,7 +30,6 @@ from gradtape.ops.variable import Variable
 # Writes to arrays. It may be stopped anywhere and called again, and still has its effect once.
 Job: TypeAlias = Callable[[], None]
 
-_CACHE_LINE = 64
 # The count of references, seen from a list, to something that has one holder besides the list.
 _ONE_HOLDER = 1 + next(map(sys.getrefcount, [object()]))
 _snapshot_of = attrgetter("_snapshot")
@@ -146,8 +146,8 @@ def _private_arrays(tensors: list[Tensor]) -> list[Array]:
 
 
 def _private_copy(array: Array) -> Array:
-    memory = _Memory(array.nbytes + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
+    memory = _Memory(array.nbytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
     copy: Array = np.ndarray(array.shape, array.dtype.char, memory, start)
     copy[...] = array
     return copy

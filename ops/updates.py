@@ -16,8 +16,6 @@ from gradtape.ops.op import OPS, Array, Op, Shape
 
 Kernel = Callable[..., tuple[Array, ...]]
 
-_BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
-
 
 class Formula:
     """An update op with its settings."""
@@ -34,13 +32,13 @@ def blocks(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[tuple[Any,
     """An update's inputs and outputs, cut into matching blocks. Scalars belong to every block."""
     inputs = [x if x.ndim else x[()] for x in inputs]
     size = inputs[0].size
-    if size <= _BLOCK:
+    if size <= buffers.BLOCK:
         return [(inputs, outputs)]
     sides = [inputs, outputs]
     if all(x.flags.c_contiguous for side in sides for x in side):
         sides = [[x.reshape(-1) if x.ndim else x for x in side] for side in sides]
     length = len(sides[0][0])
-    rows = max(1, _BLOCK * length // size)
+    rows = max(1, buffers.BLOCK * length // size)
     return [
         tuple([[x[start : start + rows] if x.ndim else x for x in side] for side in sides])
         for start in range(0, length, rows)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -111,3 +112,27 @@ def interrupted(work, calls, only=None, event="call", by=press_ctrl_c):
         finally:
             sys.setprofile(previous)
     return next(count) > calls
+
+
+def peak_memory(call):
+    """The most bytes that a call has allocated at once."""
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+class Plain:
+    """An object with an attribute for a compiled function to read or set."""
+
+    def __init__(self):
+        self.scale = 2.0
+
+
+class Slotted:
+    """The same, without a `__dict__`."""
+
+    __slots__ = ("scale",)
+    __init__ = Plain.__init__

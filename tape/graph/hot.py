@@ -30,16 +30,11 @@ if TYPE_CHECKING:
 
 REPEATS = 8  # sightings of a structure before it is compiled
 SIGHTINGS_TO_DEFER = 2  # and before its `with` statement starts to learn its forward pass
-HEAVIEST = 2**28  # bytes; beyond these BLAS has the work, and a program would only add memory
+HEAVIEST = 2**28  # bytes; beyond these products take the time, and a program adds memory
 _LONGEST = 100_000  # records
-_DIGESTS, _OUTLINES, _FORMS, _PROGRAMS, _SITES = (
-    32,
-    64,
-    16,
-    12,
-    16,
-)  # how many of each are remembered
-
+# How many of each are remembered.
+_DIGESTS, _OUTLINES, _FORMS, _PROGRAMS, _SITES = 32, 64, 16, 12, 16
+# Ops that compute next to nothing. A short tape of only these gains nothing from a program.
 _VIEWS = {"Watch", "Conjugate", "Identity", "Imag", "Real", "Reshape", "Transpose", "ZerosLike"}
 
 Gradients = list[Tensor | None]

@@ -2,14 +2,13 @@
 
 import itertools
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_close, interrupted
+from support import assert_close, interrupted, peak_memory
 
 import gradtape as gt
-from gradtape.ops import updates
+from gradtape.ops import buffers
 from gradtape.optim import in_place
 
 
@@ -23,7 +22,7 @@ class Copying(gt.optim.AdamW):
 @pytest.fixture(params=["NumPy", "machine code"])
 def is_native(request, monkeypatch):
     monkeypatch.setattr(in_place, "REPEATS", 1)
-    monkeypatch.setattr(updates, "_BLOCK", 16)
+    monkeypatch.setattr(buffers, "BLOCK", 16)
     monkeypatch.setattr(gt.config, "native", request.param != "NumPy")
     return gt.config.native
 
@@ -141,10 +140,7 @@ def test_a_step_needs_no_second_copy():
     v, optimizer = gt.Variable(np.ones(2**20, np.float32)), gt.optim.Adam()
     pairs = [(v * 2, v)]
     optimizer.apply_gradients(pairs)
-    tracemalloc.start()
-    optimizer.apply_gradients(pairs)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_memory(lambda: optimizer.apply_gradients(pairs))
     assert peak < v.nbytes / 4
 
 

@@ -7,13 +7,12 @@ import functools
 import math
 import pickle
 import re
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from replays import assert_same_calls
-from support import assert_close, new_op
+from support import assert_close, new_op, peak_memory
 
 import gradtape as gt
 from gradtape import nn, optim
@@ -361,8 +360,5 @@ def test_a_long_chain_of_modest_arrays_is_not_all_kept(back_end):
 
     compiled, x = gt.function(chain), gt.constant(np.ones(2000))
     compiled(x), compiled(x)
-    tracemalloc.start()
-    compiled(x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_memory(lambda: compiled(x))
     assert compiled.replays == 2 and peak < 5 * x.nbytes

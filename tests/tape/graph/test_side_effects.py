@@ -15,6 +15,7 @@ import time
 import numpy as np
 import pytest
 from numpy.random import normal
+from support import Plain, Slotted
 
 import gradtape as gt
 from gradtape.graph import witness
@@ -26,16 +27,6 @@ COUNT = 0
 @pytest.fixture(autouse=True)
 def _numpy_back_end(monkeypatch):
     monkeypatch.setattr(gt.config, "native", False)
-
-
-class Plain:
-    def __init__(self):
-        self.scale = 2.0
-
-
-class Slotted:
-    __slots__ = ("scale",)
-    __init__ = Plain.__init__
 
 
 def compiled_with_scale():

@@ -17,7 +17,7 @@ import typing
 
 import numpy as np
 import pytest
-from support import new_op
+from support import Plain, Slotted, new_op
 
 import gradtape as gt
 
@@ -37,16 +37,6 @@ def assert_follows(f, change):
         assert compiled.replays == before + 1, compiled.explain()
         results.append(want)
     assert not np.array_equal(*results)
-
-
-class Plain:
-    def __init__(self):
-        self.scale = 2.0
-
-
-class Slotted:
-    __slots__ = ("scale",)
-    __init__ = Plain.__init__
 
 
 @dataclasses.dataclass

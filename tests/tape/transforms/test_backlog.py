@@ -1,10 +1,8 @@
 """Tangents that were put off are the same as those found at once."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, peak_memory
 
 import gradtape as gt
 from gradtape.graph.hot import REPEATS
@@ -64,8 +62,5 @@ def test_a_long_program_of_small_ops_keeps_only_what_fits_in_the_room(monkeypatc
         return x
 
     x = np.ones(500)
-    tracemalloc.start()
-    gt.jvp(f, (x,), (x,))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_memory(lambda: gt.jvp(f, (x,), (x,)))
     assert peak < 30 * x.nbytes

@@ -1,10 +1,9 @@
 import concurrent.futures
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
-from support import NO_WARNINGS, assert_close
+from support import NO_WARNINGS, assert_close, peak_memory
 
 import gradtape as gt
 
@@ -114,10 +113,7 @@ def test_memory_does_not_grow_with_the_length_of_the_program():
         return x
 
     x = np.ones(2000)
-    tracemalloc.start()
-    gt.jvp(f, (x,), (x,))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_memory(lambda: gt.jvp(f, (x,), (x,)))
     assert peak < 20 * x.nbytes
 
 
