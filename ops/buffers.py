@@ -8,7 +8,6 @@ A one-off computation keeps nothing, and a size that stops recurring is given ba
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ LARGE = 96 * 1024  # bytes; the system allocator recycles smaller blocks by itse
 _LIMIT = 2**30  # bytes in the pool, lent or idle
 _PATIENCE = 8  # rounds that an idle buffer is kept
 CACHE_LINE = 64
-BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
 
 
 class _Loan(weakref.ref[Any]):
@@ -122,43 +120,6 @@ def give_back(idle_for: int = -1) -> None:
         if shelf.last_round < _round - _PATIENCE:
             _shelves.pop(nbytes, None)
     _pooled = sum(nbytes * len(shelf.loans) for nbytes, shelf in list(_shelves.items()))
-
-
-def ufunc_dtypes(inputs: Iterable[Any], outputs: int = 1) -> tuple[Any, ...]:
-    """The argument of `ufunc.resolve_dtypes`, where int, float and complex are weakly typed."""
-    dtypes = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs]
-    return (*dtypes, *[None] * outputs)
-
-
-def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
-    """A large kernel that runs a ufunc into a reused buffer."""
-
-    def kernel(*inputs: Any) -> Any:
-        dtype = ufunc.resolve_dtypes(ufunc_dtypes(inputs))[-1]
-        return ufunc(*inputs, out=empty(np.broadcast(*inputs).shape, dtype))
-
-    return kernel
-
-
-def blockwise(formula: Callable[..., Any]) -> Callable[..., Any]:
-    """A large kernel that runs an elementwise formula of several steps one block at a time."""
-
-    def kernel(*inputs: Any, **attrs: Any) -> Any:
-        shape = np.broadcast(*inputs).shape
-        arrays = [x for x in inputs if np.ndim(x)]
-        if not all(x.shape == shape and x.flags.c_contiguous for x in arrays):
-            return formula(*inputs, **attrs)
-        flat = [x.reshape(-1) if np.ndim(x) else x for x in inputs]
-        result = None
-        for start in range(0, math.prod(shape), BLOCK):
-            block = slice(start, start + BLOCK)
-            values = formula(*[x[block] if np.ndim(x) else x for x in flat], **attrs)
-            if result is None:
-                result = empty(shape, values.dtype)
-            result.reshape(-1)[block] = values
-        return result
-
-    return kernel
 
 
 def copy_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
+from gradtape.ops.blocks import blockwise
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported, implements, refuse, ufunc_op
@@ -69,8 +70,7 @@ right_shift = ufunc_op("RightShift", np.right_shift, differentiable=False)
 
 def formula_op(name: str, formula: Any, **traits: Any) -> Any:
     """Define an elementwise op whose kernel is a NumPy expression of several steps."""
-    large_kernel = buffers.blockwise(formula)
-    return primitive(name, formula, kind="elementwise", large_kernel=large_kernel, **traits)
+    return primitive(name, formula, kind="elementwise", large_kernel=blockwise(formula), **traits)
 
 
 def power(x: Array, y: Array) -> Array:

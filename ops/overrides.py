@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from gradtape.ops import nest, values
-from gradtape.ops.buffers import pooled, ufunc_dtypes
+from gradtape.ops.blocks import pooled, ufunc_dtypes
 from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.listeners import current

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradtape.ops import buffers
 from gradtape.ops.batching import broadcasting
+from gradtape.ops.blocks import pooled
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, accepts_all
 
@@ -25,7 +25,7 @@ tile_max = primitive(
     functools.partial(over_tiles, np.maximum),
     arity=1,
     check=accepts_all,
-    large_kernel=functools.partial(over_tiles, buffers.pooled(np.maximum)),
+    large_kernel=functools.partial(over_tiles, pooled(np.maximum)),
     batch=broadcasting(5),
     shape=lambda tiles: (*tiles[:-4], tiles[-3], tiles[-1]),
 )

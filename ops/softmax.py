@@ -6,6 +6,7 @@ import numpy as np
 
 from gradtape.ops import buffers
 from gradtape.ops.batching import all_batched, along_axis
+from gradtape.ops.blocks import pooled
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op, where
 from gradtape.ops.op import Array, Shape, accepts_all, same_shape
@@ -35,7 +36,7 @@ def _sigmoid_slope(x: Array) -> Array:
 
 # Equal to s * (1 - s), which has no correct digits once the sigmoid s rounds to 1.
 sigmoid_slope = formula_op("SigmoidSlope", _sigmoid_slope, arity=1)
-_maximum = buffers.pooled(np.maximum)
+_maximum = pooled(np.maximum)
 _relu = primitive(
     "Relu",
     lambda x: np.maximum(x, 0),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from gradtape.ops.blocks import pooled
 from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, implements, ufunc_op
@@ -19,8 +20,22 @@ _UFUNCS = (
     "gammainc gammaincc gammaln gammasgn i0 i0e i1 i1e iv ive j0 j1 jv k0 k1 kl_div kv log_expit "
     "log_ndtr loggamma logit ndtr ndtri psi rel_entr rgamma xlog1py xlogy y0 y1 yn yv"
 )
+
+
+def _define(name: str) -> None:
+    ufunc = getattr(special, name)
+    on_all_cores = pooled(ufunc)
+
+    def large_kernel(*inputs: Array) -> Array:
+        # Other threads would not know of the caller's `special.errstate`.
+        is_quiet = all(how == "ignore" for of, how in special.geterr().items() if of != "memory")
+        return (on_all_cores if is_quiet else ufunc)(*inputs)
+
+    ufunc_op(f"special.{name}", ufunc, large_kernel=large_kernel)
+
+
 for _name in _UFUNCS.split():
-    ufunc_op(f"special.{_name}", getattr(special, _name), large_kernel=None)
+    _define(_name)
 for _name in ("cbrt", "exp2", "expm1", "log1p"):
     implements(getattr(special, _name))(IMPLEMENTATIONS[getattr(np, _name)])
 implements(special.expit)(sigmoid)

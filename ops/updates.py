@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
+from gradtape.ops.blocks import BLOCK, blocks_for
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import OPS, Array, Op, Shape
 
@@ -31,18 +32,8 @@ formula = functools.lru_cache(64)(Formula)  # equal settings give the same objec
 def blocks(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[tuple[Any, Any]]:
     """An update's inputs and outputs, cut into matching blocks. Scalars belong to every block."""
     inputs = [x if x.ndim else x[()] for x in inputs]
-    size = inputs[0].size
-    if size <= buffers.BLOCK:
-        return [(inputs, outputs)]
-    sides = [inputs, outputs]
-    if all(x.flags.c_contiguous for side in sides for x in side):
-        sides = [[x.reshape(-1) if x.ndim else x for x in side] for side in sides]
-    length = len(sides[0][0])
-    rows = max(1, buffers.BLOCK * length // size)
-    return [
-        tuple([[x[start : start + rows] if x.ndim else x for x in side] for side in sides])
-        for start in range(0, length, rows)
-    ]
+    cuts = blocks_for([*inputs, *outputs], inputs[0].shape, BLOCK)
+    return [(list(map(block, inputs)), list(map(block, outputs))) for block in cuts]
 
 
 def _in_blocks(kernel: Kernel) -> Kernel:

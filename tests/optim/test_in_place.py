@@ -8,7 +8,6 @@ import pytest
 from support import assert_close, interrupted, peak_memory
 
 import gradtape as gt
-from gradtape.ops import buffers
 from gradtape.optim import in_place
 
 
@@ -22,7 +21,7 @@ class Copying(gt.optim.AdamW):
 @pytest.fixture(params=["NumPy", "machine code"])
 def is_native(request, monkeypatch):
     monkeypatch.setattr(in_place, "REPEATS", 1)
-    monkeypatch.setattr(buffers, "BLOCK", 16)
+    monkeypatch.setattr("gradtape.ops.updates.BLOCK", 16)
     monkeypatch.setattr(gt.config, "native", request.param != "NumPy")
     return gt.config.native
 

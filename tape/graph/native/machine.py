@@ -1,7 +1,6 @@
 """Turning LLVM's text into code for this processor, once for each distinct kernel."""
 
 import ctypes
-import os
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import llvmlite.binding as llvm
 
 from gradtape.graph.native.ir import Code
+from gradtape.ops.threads import cores, keep_off, this_core
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -20,27 +20,12 @@ _PARAMETERS = "ptr %slots, ptr %operands, i64 %first, i64 %end"
 _LOADS_IN_ENGINE = 128
 _LINES_FOR_A_CORE = 300  # about ten milliseconds
 _REMEMBERED = 2048  # kernels
-this_core: Any = ctypes.PyDLL(None).sched_getcpu if hasattr(os, "sched_setaffinity") else None
 _idle_machines: deque[Any] = deque(maxlen=1)  # each is large
 _LLVM = llvm.ffi.lib
 # What `emit_object` calls. llvmlite wraps it in one lock for all threads, but LLVM itself only
 # asks that no two of them share a context or a machine.
 _emit = _LLVM.LLVMPY_TargetMachineEmitToMemory
 _emit = getattr(_emit, "_cfn", _emit)
-
-
-def cores() -> int:
-    """How many threads a large loop may use. OMP_NUM_THREADS limits it, as it does for BLAS."""
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return min(available or 1, int(limit) or 1) if limit.isdigit() else available or 1
-
-
-def keep_off(core: int, threads: Iterable[threading.Thread]) -> None:
-    """Have some threads avoid a core. Linux may leave two on one for long, with another idle."""
-    allowed = os.sched_getaffinity(0)
-    for thread in threads:
-        os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
 
 
 class Kernel(Protocol):

@@ -4,6 +4,7 @@ Threads take tasks from a counter, so the caller never waits for a worker that i
 """
 
 import ctypes
+import functools
 import os
 import platform
 import threading
@@ -12,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.graph.native.machine import compiler, cores, keep_off, this_core
+from gradtape.graph.native.machine import compiler
 from gradtape.ops.buffers import aligned_bytes
+from gradtape.ops.threads import helpers
 
 _HEADER = object.__basicsize__
 _PAUSE = "call void @llvm.x86.sse2.pause()" if platform.machine() in ("x86_64", "AMD64") else ""
@@ -254,16 +256,14 @@ _help = ctypes.CFUNCTYPE(None, _ADDRESS)(_engine.get_function_address("help"))
 
 
 class Workers:
-    """One thread for each further core. They serve one caller at a time, who holds `lock`."""
+    """The helper threads, while they run machine code for one caller, who holds `lock`."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._memory = aligned_bytes(64).view(np.int64)
         self._memory[:] = 0
         self.job = self._memory.ctypes.data
-        self._threads: list[threading.Thread] = []
-        self._callers_core = -1
-        self._bells: list[threading.Lock] | None = None
+        self._look_for_work = functools.partial(_help, self.job)
 
     def lend(self, work: Callable[[int | None], Any]) -> Any:
         """Call `work` with the workers' job, or with None if they are serving another thread."""
@@ -278,29 +278,12 @@ class Workers:
 
     def wake(self) -> None:
         """Have the workers look for work for a while."""
-        if self._bells is None:
-            self._bells = [threading.Lock() for _ in range(cores() - 1)]
-            for bell in self._bells:
-                thread = threading.Thread(
-                    target=self._serve, args=(bell,), name="gradtape", daemon=True
-                )
-                thread.start()
-                self._threads.append(thread)
-        if this_core and (core := this_core()) != self._callers_core:
-            self._callers_core = core
-            keep_off(core, self._threads)
         self._memory[4] = _IDLE_SPINS
-        for bell in self._bells:
-            if bell.locked():
-                bell.release()
+        helpers.call(self._look_for_work)
 
     def rest(self) -> None:
         """Send the workers to sleep now, because BLAS is about to use the cores."""
         self._memory[4] = 0
-
-    def _serve(self, bell: threading.Lock) -> None:
-        while bell.acquire():
-            _help(self.job)
 
 
 workers = Workers()
