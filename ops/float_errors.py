@@ -19,3 +19,10 @@ def errors_are_wanted() -> bool:
 @functools.lru_cache(16)
 def _asks_for_errors(current_setting: object) -> bool:
     return not {"raise", "call", "log"}.isdisjoint(np.geterr().values())
+
+
+@functools.lru_cache(16)
+def ignoring_all(current_setting: object) -> object:
+    """What `np.errstate(all="ignore")` would set."""
+    with np.errstate(all="ignore"):
+        return ERRSTATE.get()

@@ -156,7 +156,7 @@ class Stack:
 
     def for_arrays(self) -> "Stack":
         """A stack under which nobody listens, and arrays in give arrays out."""
-        return Stack((), self.own, in_rule=True)
+        return _ON_ARRAYS if self is NOBODY else Stack((), self.own, True)
 
     def tell_strangers(
         self, name: str, inputs: Sequence[Array], outputs: "Sequence[Tensor]"
@@ -172,7 +172,7 @@ class Stack:
 
 
 OPEN: list[Listener] = []  # in every context together
-NOBODY = Stack((), ())
+NOBODY, _ON_ARRAYS = Stack((), ()), Stack((), (), in_rule=True)
 STACK: ContextVar[Stack] = ContextVar("listeners", default=NOBODY)
 current = STACK.get
 

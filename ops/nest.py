@@ -103,6 +103,8 @@ def flatten_like(model: Any, nest: Any, name: str) -> list[Any]:
     """The part of `nest` at each leaf of `model`, which it must match down to there."""
     if isinstance(model, _ARRAYS):
         return [nest]
+    if is_flat(model) and type(nest) in _SEQUENCES and len(model) == len(nest):
+        return list(nest)
     if isinstance(model, _SEQUENCES) and isinstance(nest, _SEQUENCES) and len(model) == len(nest):
         keys: Iterable[Any] = range(len(model))
     elif (expected := _children(model)) is None:

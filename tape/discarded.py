@@ -21,7 +21,8 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import whole_batch
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
-from gradtape.ops.listeners import current, using
+from gradtape.ops.float_errors import ERRSTATE, ignoring_all
+from gradtape.ops.listeners import STACK, current, using
 from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation, Unsaved
 from gradtape.ops.tensor import Tensor, unwrap, wrap
@@ -52,12 +53,13 @@ holds_nan = primitive(
 )
 
 
-@np.errstate(all="ignore")
 def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
     """Sweep a plan, under whoever is listening, and leave out what the program discarded."""
-    stack = current()
+    stack, errstate = current(), ERRSTATE.get()
     listeners = stack.listeners and stack.active()
-    with using(stack if listeners else stack.for_arrays()):
+    try:  # `with np.errstate(...), using(...)` would take a tenth of a short pass
+        ERRSTATE.set(ignoring_all(errstate))
+        STACK.set(stack if listeners else stack.for_arrays())
         values = list(seeds if listeners else map(_VALUE, seeds))
         # A NaN may show only in a higher derivative, and by then it is too late to look.
         nested = listeners and any(each.differentiates for each in listeners)
@@ -69,6 +71,9 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
             found = [gradient for gradient in gradients if gradient is not None]
             if found_nan(found) if listeners else any_nan(*found):
                 gradients = _run(MaskedSweep(plan, probe(plan, values, thorough=True)), values)
+    finally:
+        STACK.set(stack)
+        ERRSTATE.set(errstate)
     if not listeners and not stack.in_rule:
         buffers.end_round()
     return [each if each is None or isinstance(each, Tensor) else wrap(each) for each in gradients]

@@ -47,10 +47,10 @@ class GradientTape:
         if debug:
             from gradtape.explain import DebugTape
         self._inside = self._was_entered = False
-        self._recorder = (DebugTape if debug else Tape)(watch_accessed_variables)
         self._remains: Callable[[], Wiring] | None = None  # set once the tape is used up
         self._used_up_by = ""
         self._site: Any = None  # names the code that enters the tape
+        self._recorder = (DebugTape if debug else Tape)(watch_accessed_variables)
 
     @property
     def _tape(self) -> Tape:
@@ -88,7 +88,7 @@ class GradientTape:
             tape.close()  # Ctrl-C may have kept `__exit__` from doing so
             if deferral := tape.deferral:
                 deferral.abandon(tape)
-            else:
+            elif tape.producers:
                 tape.clear()
 
     def watch(self, tensors: Any) -> None:
@@ -301,7 +301,7 @@ class GradientTape:
         only_looks: bool = False,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The targets and sources as lists. A bad call fails here, and leaves the tape usable."""
-        if not only_looks or self._is_emptied():
+        if self._remains and (not only_looks or self._is_emptied()):
             self._check_not_used_up(call)
         if not self._was_entered:
             raise RuntimeError(
@@ -375,20 +375,20 @@ def _deferral_module() -> Any:
 
 
 def _gradients(
-    tape: Tape,
-    targets: list[Tensor],
-    sources: list[Tensor],
-    given: list[Tensor],
-    site: Any,
+    tape: Tape, targets: list[Tensor], sources: list[Tensor], given: list[Tensor], site: Any
 ) -> list[Tensor | None]:
-    def compute() -> list[Tensor | None]:
-        seeds = given or seeds_for(targets, None)
-        if settings.hot_tapes and may_be_hot(tape):
-            return hot_tapes.gradients(tape, targets, sources, seeds, bool(given), site=site)
-        if not given and (found := repeated.per_example_gradients(tape, targets, sources, seeds)):
-            return found
-        return tape.backward(tape.plan(targets, sources), seeds)
-
     if deferral := tape.deferral:
+        compute = partial(_computed_gradients, tape, targets, sources, given, site)
         return deferral.gradients(tape, targets, sources, given, compute)  # type: ignore[no-any-return]
-    return compute()
+    return _computed_gradients(tape, targets, sources, given, site)
+
+
+def _computed_gradients(
+    tape: Tape, targets: list[Tensor], sources: list[Tensor], given: list[Tensor], site: Any
+) -> list[Tensor | None]:
+    seeds = given or seeds_for(targets, None)
+    if settings.hot_tapes and may_be_hot(tape):
+        return hot_tapes.gradients(tape, targets, sources, seeds, bool(given), site=site)
+    if not given and (found := repeated.per_example_gradients(tape, targets, sources, seeds)):
+        return found
+    return tape.backward(tape.plan(targets, sources), seeds)

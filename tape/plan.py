@@ -36,12 +36,13 @@ def downstream(
     # In order, so a watch that came late does not reach back to earlier records. A copy, because
     # a tensor may die meanwhile.
     for tensor_id, op in producers.copy().items():
-        needs = tuple(map(is_reached, op.input_ids))
-        if True in needs:
+        name, inputs, outputs, attrs, input_ids, output_ids, _ = op
+        if input_ids and True in (needs := tuple(map(is_reached, input_ids))):
             reached.add(tensor_id)
-            if op.output_ids is not last_outputs:  # an op appears once for each output
-                operations.append(new_record(ForwardOperation, (*op[:-1], needs)))
-                last_outputs = op.output_ids
+            if output_ids is not last_outputs:  # an op appears once for each output
+                fields = name, inputs, outputs, attrs, input_ids, output_ids, needs
+                operations.append(new_record(ForwardOperation, fields))
+                last_outputs = output_ids
         elif tensor_id in starts:
             reached.add(tensor_id)
     return operations, reached
@@ -58,9 +59,9 @@ def seeds_for(targets: Sequence[Tensor], given: Sequence[Array] | None) -> list[
         raise ValueError(
             f"output_gradients has {len(given)} entries for {len(targets)} targets. Give one each."
         )
-    seeds = []
-    for target, seed in zip(targets, given or [None] * len(targets), strict=True):
-        if seed is None:
+    seeds: list[Tensor] = []
+    for target in targets:
+        if not given or (seed := given[len(seeds)]) is None:
             seeds.append(wrap(_ones(target.shape, target.dtype)))
         else:
             seeds.append(matching(seed, target, "output_gradients", "target"))

@@ -37,8 +37,8 @@ class Sweep:
 
     def run(self, seeds: Sequence[Array]) -> list[Array]:
         """The gradient of each source, or None where nothing arrived."""
-        for target, seed in zip(self.plan.targets, seeds, strict=True):
-            self.add(target, seed)
+        for i, target in enumerate(self.plan.targets):
+            self.add(target, seeds[i])
         # A tape is in order already: every consumer of a value comes after its producer.
         for op in reversed(self.plan.operations):
             self.step(op)
@@ -46,12 +46,12 @@ class Sweep:
 
     def step(self, op: ForwardOperation) -> None:
         """Pass the gradient of an op's outputs on to its inputs."""
-        upstreams = list(map(self.take, op.output_ids))
-        for upstream in upstreams:
-            if upstream is not None:
-                break
-        else:
-            return  # the op does not lead to a target
+        upstreams, leads_to_target = [], False
+        for output_id in op.output_ids:
+            upstreams.append(upstream := self.take(output_id))
+            leads_to_target |= upstream is not None
+        if not leads_to_target:
+            return
         rule = self.plan.registry.lookup(op.op_name)
         if rule.backward is None:
             return

@@ -217,9 +217,12 @@ class Tape(Listener):
             refuse_strays(self._strays, self.producers, target_ids)
         if self._half_seen:
             refuse_half_seen(self._half_seen, self.producers, target_ids)
-        source_ids = list(map(self.ids_of, sources))
-        operations, _ = downstream(self.producers, set().union(*source_ids))
-        return Plan(operations, target_ids, source_ids, self.registry)
+        source_ids, starts = [], set()
+        for source in sources:
+            source_ids.append(ids := self.ids_of(source))
+            starts.update(ids)
+        operations, _ = downstream(self.producers, starts)
+        return new_record(Plan, (operations, target_ids, source_ids, self.registry))
 
     @unwinding
     def compute_gradient(
