@@ -21,13 +21,15 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
     complex, its conjugate is taken here.
     """
     reads = [_reads(formula) for formula in formulas]
+    rows = list(zip(formulas, reads, strict=True))
     takes_attrs = any(formula and formula.__code__.co_kwonlyargcount for formula in formulas)
 
     def backward(op: ForwardOperation, grad: Array) -> list[Array]:
         values = op.inputs + op.outputs
         is_complex = grad.dtype.kind == "c"
         gradients: list[Array] = []
-        for needed, formula, positions in zip(op.needs, formulas, reads, strict=False):
+        for needed in op.needs:
+            formula, positions = rows[len(gradients)]
             if not needed:
                 gradients.append(None)
             elif formula is None:
@@ -39,6 +41,10 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
                 attrs = op.attrs if takes_attrs else {}
                 gradient = formula(conj(grad), *[values[i] for i in positions], **attrs)
                 gradients.append(conj(gradient))
+            elif not positions:
+                gradients.append(formula(grad))
+            elif len(positions) == 1:  # spelt out, a call takes half as long
+                gradients.append(formula(grad, values[positions[0]]))
             else:
                 gradients.append(formula(grad, *map(values.__getitem__, positions)))
         return gradients

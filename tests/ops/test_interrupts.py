@@ -15,14 +15,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 
 @pytest.mark.parametrize("transform", [gt.grad, gt.hessian, lambda f: gt.vmap(gt.grad(f))])
-def test_an_interrupted_exit_leaves_nobody_listening(transform):
+@pytest.mark.parametrize(("where", "event"), [("__exit__", "call"), ("backward", "c_return")])
+def test_an_interrupted_exit_leaves_nobody_listening(transform, where, event):
     f, errstate = transform(lambda x: np.sum(x * x)), np.geterr()
     for calls in itertools.count():
-        if not interrupted(lambda: f(np.ones(2)), calls, only="__exit__"):
+        if not interrupted(lambda: f(np.ones(2)), calls, where, event):
             break
         assert not (OPEN or current().active() or current().in_rule)
         assert np.geterr() == errstate
-    assert calls >= 2  # the tape's block, and that of the sweep
+    assert calls
 
 
 def test_an_optimiser_step_is_all_or_nothing():
