@@ -1,6 +1,8 @@
 """Ctrl-C, wherever it strikes, leaves no listener open and no update half made."""
 
 import itertools
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,3 +78,32 @@ def test_an_interrupted_replay_holds_no_lock():
         assert a == b
         assert not (a._lock._is_owned() or b._lock._is_owned())
     assert step.replays
+
+
+DYING_TENSOR = """
+import _thread, signal, gradtape as gt
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class Press:
+    __del__ = staticmethod(_thread.interrupt_main)
+
+class Faulty:
+    def __del__(self):
+        raise OSError("still reported")
+
+Faulty()
+try:
+    both = gt.constant(1.0), gt.constant(2.0), Press()  # a tuple frees its items from the last
+    del both
+    for _ in range(3):
+        pass
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+def test_an_interrupt_while_a_tensor_is_freed_reaches_the_program():
+    job = subprocess.run([sys.executable, "-c", DYING_TENSOR], capture_output=True, text=True)
+    assert job.stdout == "stopped\n"
+    assert "still reported" in job.stderr and "KeyboardInterrupt" not in job.stderr
