@@ -7,15 +7,18 @@ A *stray* is a result that another thread or task computed from the tape's tenso
 import enum
 import math
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
+from gradtape.ops.deferred import boundary_id
 from gradtape.ops.escapes import escape_error
 from gradtape.ops.listeners import Listener, current
 from gradtape.ops.op import OPS, Array
 from gradtape.ops.operation import ForwardOperation
-from gradtape.ops.tensor import Tensor, is_trainable
+from gradtape.ops.tensor import NO_ID, Tensor, is_trainable
 from gradtape.ops.variable import Variable
 from gradtape.plan import Plan, downstream
+from gradtape.workers import when_awaited
 
 if TYPE_CHECKING:
     from gradtape.tape import Tape
@@ -31,6 +34,7 @@ class Claim(enum.IntEnum):
     SHARED = 1  # a variable: any thread may evaluate the model while another trains it
     WATCHED = 2  # a watched tensor: a thread with tapes of its own may be using it too
     COMPUTED = 3  # the result of a recorded op
+    CONVERTED = 4  # no tensor, but the moment at which a worker turned a stray into plain numbers
 
 
 def note_strays(
@@ -43,12 +47,18 @@ def note_strays(
     least = Claim.SHARED if not outputs and isinstance(inputs[0], Variable) else Claim.WATCHED
     if not outputs and claim >= (least if alone else Claim.COMPUTED):
         raise escape_error(name, "a tape in another thread or task")
+    if not outputs and inputs[0].id in tape._strays:
+        when_awaited(tape, partial(_note_conversion, boundary_id()))
     # Using a shared value elsewhere is fine, until the result comes back to a target.
     if claim >= (Claim.SHARED if alone else Claim.COMPUTED):
         for output in outputs:
             if is_trainable(output.dtype) and not tape.tracks(output):
                 tape._strays[output.id] = claim
                 tape._add_leaf(output.id)
+
+
+def _note_conversion(moment: int, tape: "Tape") -> None:
+    tape._strays[moment] = Claim.CONVERTED
 
 
 def _claim(tape: "Tape", tensor: Tensor) -> Claim:
@@ -65,7 +75,7 @@ def _claim(tape: "Tape", tensor: Tensor) -> Claim:
 
 
 def refuse_strays(
-    strays: Collection[int], producers: dict[int, ForwardOperation], target_ids: Iterable[int]
+    strays: dict[int, Claim], producers: dict[int, ForwardOperation], target_ids: Collection[int]
 ) -> None:
     """Raise if a target depends on a stray, since part of its gradient would be missing."""
     _, reached = downstream(producers, strays)
@@ -75,6 +85,30 @@ def refuse_strays(
             "this tape does not record. Run that work with contextvars.copy_context().run, "
             "give it a tape of its own, or wrap its result in gt.stop_gradient."
         )
+    moments = [moment for moment, claim in strays.copy().items() if claim is Claim.CONVERTED]
+    if moments and not _may_hold_numbers(min(moments), producers).isdisjoint(target_ids):
+        raise RuntimeError(
+            "gradient got a target that may hold a worker's numbers. The `with` block waited for "
+            "another thread, which computed with its variables and then called float(), math.* or "
+            "np.asarray on the result. Run that work with contextvars.copy_context().run and keep "
+            "it in tensors, or if it needs no gradient use t.item() or t.numpy() there."
+        )
+
+
+def _may_hold_numbers(moment: int, producers: dict[int, ForwardOperation]) -> set[int]:
+    """The ids that depend on plain floats or new constants that an op read after some moment."""
+
+    def is_suspect(x: Array, tensor_id: int) -> bool:
+        is_floats = type(x) in (float, complex) or (hasattr(x, "dtype") and is_trainable(x.dtype))
+        return is_floats and (tensor_id == NO_ID or (tensor_id > moment and tensor_id not in ops))
+
+    ops = producers.copy()
+    starts = {
+        output_id
+        for output_id, op in ops.items()
+        if output_id > moment and any(map(is_suspect, op.inputs, op.input_ids))
+    }
+    return downstream(ops, starts)[1]
 
 
 def note_half_seen(inner: "Tape", plan: Plan, gradients: Sequence[Tensor | None]) -> None:

@@ -4,7 +4,8 @@ import asyncio
 import contextvars
 import math
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
@@ -62,11 +63,59 @@ def test_a_worker_may_evaluate_the_model_and_log_while_a_tape_records():
     v = gt.Variable([3.0])
     with gt.GradientTape() as tape:
         y = v * v
+        loss = y * in_thread(gt.stop_gradient, y) * gt.stop_gradient(in_thread(abs, v))
         assert in_thread(lambda: [float(each * 2) for each in v]) == [6]
         assert in_thread(lambda: float(np.sum(v * v))) == 9
         assert in_thread(lambda: (y * 2).item()) == 18
-        y = y * in_thread(gt.stop_gradient, y) * gt.stop_gradient(in_thread(abs, v))
-    assert tape.gradient(y, v) == 6 * 9 * 3
+    assert tape.gradient(loss, v) == 6 * 9 * 3
+
+
+def by_future(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def by_finished_future(work):
+    pool = ThreadPoolExecutor(1)
+    wait([future := pool.submit(work)])
+    pool.shutdown(wait=False)
+    return future.result()
+
+
+def by_thread(work):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(work()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def by_thread_pool(work):
+    with ThreadPool(1) as pool:
+        return pool.apply(work)
+
+
+@pytest.mark.parametrize("by", [by_future, by_finished_future, by_thread, by_thread_pool])
+@pytest.mark.parametrize("convert", [math.sin, np.asarray, lambda t: gt.constant(float(t))])
+def test_numbers_from_a_job_that_the_block_waited_for_are_refused(by, convert):
+    v = gt.Variable(2.0)
+    with gt.GradientTape(persistent=True) as tape:
+        before = v * 0.5
+        number = by(lambda: contextvars.Context().run(lambda: convert(v * 2)))
+        with_it, without_it = np.sin(v * (number + 1)), before * v**2
+    assert tape.gradient(without_it, v) == 6
+    with pytest.raises(RuntimeError, match="a worker's numbers"):
+        tape.gradient(with_it, v)
+
+
+def test_an_evaluation_that_is_collected_after_the_block_is_no_part_of_it():
+    v = gt.Variable(2.0)
+    with ThreadPoolExecutor(1) as evaluator:
+        for _ in range(12):  # until the tape is hot
+            with gt.GradientTape() as tape:
+                wait([score := evaluator.submit(contextvars.Context().run, lambda: float(v * 2))])
+                loss = v * by_future(lambda: 3.0)  # as a data loader would
+            assert (score.result(), tape.gradient(loss, v)) == (4, 3)
 
 
 def test_a_worker_that_is_given_the_context_is_recorded():
