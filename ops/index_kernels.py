@@ -96,8 +96,9 @@ def read(x: Array, *arrays: Array, index: Template) -> Array:
     """`x[index]`."""
     if not arrays:
         return x[index]
-    if index == (ARRAY,) and x.ndim:
-        return x.take(arrays[0], 0)  # several times faster for whole rows
+    # `take` is several times faster, but it starts with a copy of an array that is not in C order.
+    if index == (ARRAY,) and x.ndim and (x.flags.c_contiguous or len(x) <= np.size(arrays[0])):
+        return x.take(arrays[0], 0)
     if x.nbytes >= buffers.LARGE and x.flags.c_contiguous:
         start = _first_indexed_axis(index, len(arrays), x.ndim)
         if start is not None and len(arrays) == 1:
@@ -165,6 +166,7 @@ def _rounds(rows: Array) -> list[Array]:
 def _add_rows(total: Array, rows: Array, values: Array) -> None:
     if total.shape[1] >= 32 and len(rows) >= 8 * len(total) and values.size >= _MANY * len(total):
         # Each total has many terms, so gather them and add them up at once.
+        values = np.ascontiguousarray(values)  # or else `take` would copy them all for each group
         ends = np.bincount(rows, minlength=len(total)).cumsum()
         for line, group in zip(
             total, np.split(rows.argsort(kind="stable"), ends[:-1]), strict=True

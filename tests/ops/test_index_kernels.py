@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, peak_memory
 
 import gradtape as gt
+from gradtape.ops.index import ARRAY
+from gradtape.ops.index_kernels import add_at
 
 RNG = np.random.default_rng(0)
 ALL = slice(None)
@@ -72,3 +74,25 @@ def test_repeats_do_not_drift(shape, dtype):
 
 def test_vmap_with_its_own_indices_into_an_empty_array():
     assert gt.vmap(np.sort)(np.zeros((2, 0, 3))).shape == (2, 0, 3)
+
+
+@pytest.mark.parametrize("wrapped", [lambda f: f, gt.function])
+def test_reading_a_few_rows_of_a_view_copies_no_others(wrapped):
+    values, rows = np.arange(2e6).reshape(200, -1), np.array([7, -1, 7])
+    table, pick = gt.constant(values), wrapped(lambda x, i: 2 * x.T[i])
+    pick(gt.constant(np.ones((2, 9))), rows)  # loading the compiler takes memory too
+    assert peak_memory(lambda: [pick(table, rows) for _ in range(2)]) < table.nbytes / 2
+    assert_close(pick(table, rows), 2 * values.T[rows])
+
+
+def test_adding_up_many_rows_of_a_view_copies_them_once():
+    copies = []
+
+    class Watched(np.ndarray):
+        def take(self, *args):
+            copies.append(not self.flags.c_contiguous)
+            return super().take(*args)
+
+    total, rows = np.zeros((5, 64)), np.arange(400) % 5
+    add_at(total, (ARRAY,), [rows], np.ones((64, 400)).T.view(Watched))
+    assert (total == 80).all() and sum(copies) <= 1

@@ -227,14 +227,17 @@ class Schedule:
         self._steps.append(loop)
 
     def _move_rows(self, node: Node) -> None:
-        data, indices = [
-            x if x.is_contiguous else self._copy(x) for x in map(self._in_memory, node.inputs)
-        ]
+        data, indices = map(self._in_memory, node.inputs)
         result = self._views[node.outputs[0]] = View.fresh(node.outputs[0].shape, data.dtype)
+        if not indices.is_contiguous:
+            indices = self._copy(indices)
+        if not data.is_contiguous and data.shape[0] <= indices.shape[0]:
+            data = self._copy(data)  # a table of which only a part is read stays where it is
         if adds := node.op.name == "AddRows":
             self._fill_with_zeros(result)
         table, chosen = (result, data) if adds else (data, result)
-        kernel = RowsKernel(data.dtype, table.shape[0], table.shape[1], indices.shape[0], adds)
+        (rows, width), (count,) = table.shape, indices.shape
+        kernel = RowsKernel(data.dtype, rows, table.strides, width, count, adds)
         self._steps.append(Launch(kernel, [table, indices, chosen]))
 
     def _contract(self, node: Node) -> None:
