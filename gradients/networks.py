@@ -34,6 +34,12 @@ derivative("Gelu", lambda grad, x: multiply(grad, gelu_slope(x)))
 derivative("GeluSlope", _gelu_curvature)
 derivative("LogSigmoid", lambda grad, x: grad * sigmoid(-x))
 derivative("BinaryCrossEntropy", _binary_cross_entropy_slope, lambda grad, x: grad * -x)
+derivative(
+    "ScaleAndShift",
+    lambda grad, y: multiply(grad, y),
+    lambda grad, x: multiply(grad, x),
+    lambda grad: grad,
+)
 derivative("Huber", lambda grad, x, *, delta: grad * np.clip(x, -delta, delta))
 
 

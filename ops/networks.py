@@ -17,6 +17,7 @@ from gradtape.ops.reductions import reduced_shape, sum_kernel
 # with tanh, which has no correct digits far below zero.
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+_ONE_DOT = range(64, 2**13)  # row lengths that pay for a call of BLAS, and do not let it drift
 
 
 def _gelu_denominator(x: Array) -> Array:
@@ -78,8 +79,11 @@ def _standardize(x: Array, axis: Shape, eps: float) -> tuple[Array, Array]:
 def _large_standardize(x: Array, axis: Shape, eps: float) -> tuple[Array, Array]:
     count = math.prod([x.shape[i] for i in axis])
     centred = np.subtract(x, sum_kernel(x, axis, True) / count, out=buffers.empty(x.shape, x.dtype))
-    squares = np.square(centred, out=buffers.empty(x.shape, x.dtype))
-    scale = 1 / np.sqrt(sum_kernel(squares, axis, True) / count + eps)
+    if axis == (x.ndim - 1,) and count in _ONE_DOT:
+        squares = np.vecdot(centred, centred)[..., None]
+    else:
+        squares = sum_kernel(np.square(centred, out=buffers.empty(x.shape, x.dtype)), axis, True)
+    scale = 1 / np.sqrt(squares / count + eps)
     centred *= scale
     return centred, scale
 
@@ -92,6 +96,19 @@ standardize = primitive(
     check=accepts_all,
     batch=along_axis,
     shape=lambda shape, axis, eps: [shape, reduced_shape(shape, axis)],
+)
+
+
+def _large_scale_and_shift(x: Array, scale: Array, shift: Array) -> Array:
+    result = buffers.empty(np.broadcast(x, scale, shift).shape, np.result_type(x, scale, shift))
+    return np.add(np.multiply(x, scale, out=result), shift, out=result)
+
+
+scale_and_shift = primitive(
+    "ScaleAndShift",
+    lambda x, scale, shift: x * scale + shift,
+    kind="elementwise",
+    large_kernel=_large_scale_and_shift,
 )
 
 

@@ -73,7 +73,7 @@ def sum_kernel(x: Array, axis: Shape, keepdims: bool) -> Array:
         # Seen as (before, count, after), the sum is a product with ones, which BLAS does best.
         after = math.prod(x.shape[axis[-1] + 1 :])
         shape = reduced_shape(x.shape, axis, keepdims)
-        if after == 1 and count > _RUN:
+        if after == 1 and count > 4 * _RUN:  # BLAS keeps at least four totals along a row
             return _add_up(x, axis, None, None, keepdims)  # pairwise, so already accurate
         if after == 1:
             return x.reshape(-1, count).dot(_ones(count, x.dtype)).reshape(shape)

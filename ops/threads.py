@@ -12,7 +12,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
@@ -93,6 +92,8 @@ def for_each(work: Callable[[Any], object], pieces: Sequence[Any]) -> None:
 
 
 def _share(work: Callable[[Any], object], pieces: Sequence[Any], count: int) -> None:
+    from queue import SimpleQueue  # only now, to keep `import gradtape` quick
+
     # A copy of the context carries `np.errstate` to whichever thread takes the task.
     pile = deque([partial(contextvars.copy_context().run, work, piece) for piece in pieces])
     left = len(pile)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Config:
     """Settings for the whole process. None of them changes a result by more than rounding."""
 
-    hot_tapes: bool = True  # compile the backward pass of a tape that keeps repeating
+    hot_tapes: bool = True  # compile the tapes, and the ops of layers, that keep repeating
     native: bool = True  # compile to machine code, if llvmlite is installed
 
 

@@ -1,6 +1,7 @@
 """gradtape, by every way that it has."""
 
-from functools import partial
+from functools import cache, partial
+from time import perf_counter
 
 import numpy as np
 
@@ -159,6 +160,18 @@ def _layer(data, name):
     return gt.nn.Sequential(layer, lambda both: both[0]) if name == "LSTM" else layer
 
 
+def _after_a_while(call, seconds=1.5):
+    """Return a call that first runs for long enough to have its layers' ops compiled."""
+
+    @cache
+    def warm_up():
+        end = perf_counter() + seconds
+        while perf_counter() < end:
+            call()
+
+    return lambda: warm_up() or call()
+
+
 def _training(data):
     for name, (x, _) in data.layers.items():
         layer = _layer(data, name)
@@ -166,7 +179,8 @@ def _training(data):
         def step(x, layer=layer, variables=layer.trainable_variables):
             return _taped(lambda _: features.layer_loss(layer(x)), variables)
 
-        yield f"nn.{name}", "no tape", partial(layer, gt.constant(x))
+        yield from _eager_and_compiled(f"nn.{name}", "no tape", layer, gt.constant(x))
+        yield f"nn.{name}", "no tape, hot", _after_a_while(partial(layer, gt.constant(x)))
         yield from _eager_and_compiled(f"nn.{name}, gradient", "tape", step, gt.constant(x))
 
     for name, make in (("SGD", partial(gt.optim.SGD, RATE, MOMENTUM)), ("Adam", gt.optim.Adam)):

@@ -120,18 +120,25 @@ def _gradients(data):
     yield _compiled("recompute_grad", jax.grad(lambda w, x: squares(block(w, x))), w, x)
 
 
+def _with_moments(f):
+    """Return a step that also keeps a running mean and variance."""
+
+    def step(state, w, x):
+        moments = jnp.stack([x.mean(0), x.var(0, ddof=1)])
+        return 0.9 * state[0] + 0.1 * moments, f(w, x)
+
+    return step
+
+
 def _training(data):
     for name, (x, w) in data.layers.items():
-        gradient = jax.grad(lambda w, x, layer=_LAYERS[name]: features.layer_loss(layer(w, x)))
-
-        def tracking(state, w, x, gradient=gradient):
-            moments = jnp.stack([x.mean(0), x.var(0, ddof=1)])
-            return 0.9 * state[0] + 0.1 * moments, gradient(w, x)
-
-        if name == "BatchNorm":  # which also keeps its running mean and variance
-            yield _stateful(f"nn.{name}, gradient", tracking, (jnp.stack(w), w), w, x)
-        else:
-            yield _compiled(f"nn.{name}, gradient", gradient, w, x)
+        layer = _LAYERS[name]
+        gradient = jax.grad(lambda w, x, layer=layer: features.layer_loss(layer(w, x)))
+        for feature, f in ((f"nn.{name}", layer), (f"nn.{name}, gradient", gradient)):
+            if name == "BatchNorm":
+                yield _stateful(feature, _with_moments(f), (jnp.stack(w), w), w, x)
+            else:
+                yield _compiled(feature, f, w, x)
 
     w, v, zeros = data.weights, data.directions, [0 * each for each in data.weights]
     yield _stateful("assign_sub", lambda state, step: (state[0] - step,), (data.x,), data.y)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradtape.discarded import OBSERVERS
 from gradtape.foreign_rules import CUSTOM_CALLS
+from gradtape.graph.hot_ops import hot_ops
 from gradtape.graph.outline import BackwardPass, Outline, Producers, Structure, form_of
 from gradtape.graph.picking import picker
 from gradtape.ops.listeners import current
@@ -24,7 +25,6 @@ from gradtape.settings import settings
 from gradtape.tape import Tape
 
 if TYPE_CHECKING:
-    from gradtape.graph.hot_ops import HotOps
     from gradtape.graph.program import Program
     from gradtape.graph.script import Site
 
@@ -46,7 +46,6 @@ class HotTapes:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._ops: HotOps | None = None  # loaded with the first machine code
         self.clear()
 
     def clear(self) -> None:
@@ -56,14 +55,12 @@ class HotTapes:
         self._digests: OrderedDict[int, int] = OrderedDict()
         self._compiled: list[Structure] = []
         self.sites: OrderedDict[Any, Site] = OrderedDict()  # by where the `with` statement is
-        if self._ops:
-            self._ops.clear()
+        hot_ops.clear()
 
     @property
     def in_hot_loop(self) -> bool:
         """Whether the last backward pass ran compiled, and nobody is listening now."""
-        is_hot = settings.hot_tapes and self._ops and self._ops.in_hot_loop
-        return bool(is_hot and not current().listeners)
+        return settings.hot_tapes and hot_ops.in_hot_loop and not current().listeners
 
     def gradients(
         self,
@@ -84,8 +81,8 @@ class HotTapes:
         structure, outline, values = self._recognise(
             tape, producers, targets, sources, seeds, (given, work)
         )
-        if self._ops and not (structure and structure.compiled):
-            self._ops.note_step(was_hot=False)
+        if not (structure and structure.compiled):
+            hot_ops.note_step(was_hot=False)
         if structure and outline:
             structure.sightings += 1
             job = BackwardPass(tape, producers, values, targets, sources, seeds, given, work)
@@ -115,8 +112,7 @@ class HotTapes:
         if not (compiled := structure.compiled):
             return None
         program, pick = compiled
-        if self._ops:
-            self._ops.note_step(was_hot=True)
+        hot_ops.note_step(was_hot=True)
         results = program.run(pick(values))
         structure.failures = structure.failures + 1 if results is None else 0
         if structure.failures == REPEATS:  # a NaN has come to stay, or has gone for good
@@ -129,10 +125,7 @@ class HotTapes:
 
         structure.compiled = program, pick
         if may_be_native():
-            from gradtape.graph.hot_ops import hot_ops
-
-            self._ops = hot_ops
-            hot_ops.note_step(was_hot=True)
+            hot_ops.serve_tapes()
         with self._lock:
             self._compiled.append(structure)
             if len(self._compiled) > _PROGRAMS:

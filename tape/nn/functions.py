@@ -10,7 +10,7 @@ from gradtape import random, special
 from gradtape.ops.checks import in_range
 from gradtape.ops.elementwise import equal, multiply, where
 from gradtape.ops.matmul import product
-from gradtape.ops.networks import approximate_gelu, log_sigmoid_op, standardize
+from gradtape.ops.networks import approximate_gelu, log_sigmoid_op, scale_and_shift, standardize
 from gradtape.ops.op import Array
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.softmax import real_floats, sigmoid, softmax
@@ -61,8 +61,9 @@ def layer_norm(
         y = cast(layer_norm(cast(x, np.float32), eps=eps, axis=axis), x.dtype)
     else:
         y, _ = standardize(x, axis=as_axes(axis, x.ndim), eps=float(eps))
-    y = y if scale is None else y * scale
-    return y if bias is None else y + bias
+    if scale is None:
+        return y if bias is None else y + bias
+    return y * scale if bias is None else scale_and_shift(y, scale, bias)
 
 
 def checked_rate(rate: float, call: str) -> float:

@@ -11,7 +11,7 @@ from gradtape.nn.images import as_sizes, conv2d, conv2d_transpose
 from gradtape.nn.initializers import Initializer, glorot_uniform, small_normal
 from gradtape.nn.module import Module
 from gradtape.ops.indexing import take_index
-from gradtape.ops.networks import running_moments
+from gradtape.ops.networks import running_moments, scale_and_shift
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.tensor import is_trainable
 from gradtape.ops.values import as_tensor, cast, operand
@@ -203,7 +203,8 @@ class BatchNorm(LayerNorm):
         x = self._input(x, self.scale.shape[0])
         if not self.training:
             gain = self.scale / np.sqrt(self.running_variance + self.eps)
-            return self._input((x - self.running_mean) * gain + self.bias, self.scale.shape[0])
+            y = scale_and_shift(x - self.running_mean, gain, self.bias)
+            return self._input(y, self.scale.shape[0])
         axes = tuple(range(x.ndim - 1))
         self._track(x, axes)
         return layer_norm(x, self.scale, self.bias, self.eps, axes)

@@ -7,7 +7,6 @@ from rough_programs import SMALL, RoughProgram
 
 import gradtape as gt
 from gradtape.graph import hot_ops
-from gradtape.graph.native.runner import Runner
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +18,7 @@ def _every_op_is_heavy(monkeypatch):
 
 def is_compiled(op_name=None):
     forms = hot_ops.hot_ops._forms.items()
-    return any(type(code) is Runner and op_name in (None, form[0].name) for form, code in forms)
+    return any(form.kernel and op_name in (None, key[0].name) for key, form in forms)
 
 
 def heat(f, *args):
@@ -85,3 +84,26 @@ def test_training_follows_the_same_path(name):
 
     assert_matches(train(), eagerly(train), ulps=1000)
     assert is_compiled()
+
+
+@pytest.mark.parametrize(
+    ("layer", "op_name"),
+    [
+        (lambda: gt.nn.LayerNorm(4), "ScaleAndShift"),
+        (lambda: gt.nn.BatchNorm(4), "Standardize"),
+        (lambda: gt.nn.Conv2D(4, 3, 2), "Conv2D"),
+        (lambda: gt.nn.LSTM(4, 3), "LSTMCell"),
+        (lambda: gt.nn.MultiHeadAttention(4, 2), "Softmax"),
+    ],
+)
+def test_layers_get_hot_with_no_tape(layer, op_name, monkeypatch):
+    monkeypatch.setattr(hot_ops, "CALLS", 6)
+    monkeypatch.setattr(hot_ops, "_ELEMENTS", 0)
+    layer, batches = layer(), np.random.default_rng(0).normal(size=(8, 2, 3, 3, 4))
+    layer(batches[0])
+    assert not is_compiled()
+    for x in batches:
+        assert_matches(layer(x), eagerly(layer, x), ulps=64, floor=1)
+        np.tanh(gt.constant(x))
+    assert is_compiled(op_name)
+    assert not is_compiled("Tanh")
