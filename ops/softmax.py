@@ -15,6 +15,8 @@ from gradtape.ops.shapes import broadcast_to
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import cast, operand, stop_gradient, weak_operand
 
+_NEAR_ZERO = 0.1  # below which a logarithm has lost a digit to the rounding of its argument
+
 
 def as_float(x: Array) -> Array:
     """An argument as floats or complex numbers, converting integers to float64."""
@@ -106,16 +108,34 @@ def _total(weights: Array, axis: Shape) -> Array:
     return _sum(weights, axis)
 
 
-def log_total(shifted: Array, axis: Shape, scratch: Array = None) -> Array:
-    """The logarithm of the sum of the exponentials, with the axes kept."""
+def log_total(shifted: Array, axis: Shape, scratch: Array = None, top: Array = 0) -> Array:
+    """`top` plus the logarithm of the sum of the exponentials, with the axes kept.
+
+    A row's largest weight is 1. Where it dwarfs the others, the total has rounded them away.
+    """
+    weights = _into(scratch, np.exp, shifted)
+    total = _total(weights, axis)
     with np.errstate(divide="ignore"):  # a fully masked row has the total 0
-        logarithm = np.log(_total(_into(scratch, np.exp, shifted), axis))
-    return logarithm if logarithm.dtype == shifted.dtype else logarithm.astype(shifted.dtype)
+        if isinstance(total, Tensor):
+            result = np.log1p(_less_one(total, weights, axis)) + top
+        else:
+            result = np.log(total) + top
+            if (abs(result) < _NEAR_ZERO).any():  # or else the loss is too small to show
+                result = np.log1p(_less_one(total, weights, axis)) + top
+    return result if result.dtype == shifted.dtype else result.astype(shifted.dtype)
+
+
+def _less_one(total: Array, weights: Array, axis: Shape) -> Array:
+    if isinstance(weights, Tensor):
+        weights = np.where(weights == 1, 0, weights)
+    else:
+        np.copyto(weights, 0, where=weights == 1)
+    return np.where(abs(total - 1) < 0.5, _total(weights, axis), total - 1)
 
 
 def _logsumexp(x: Array, axis: Shape, keepdims: bool) -> Array:
     shifted, top = less_maximum(x, axis)
-    return (log_total(shifted, axis, shifted) + top).reshape(reduced_shape(x.shape, axis, keepdims))
+    return log_total(shifted, axis, shifted, top).reshape(reduced_shape(x.shape, axis, keepdims))
 
 
 def _softmax(x: Array, axis: Shape) -> Array:
@@ -223,10 +243,18 @@ def logsumexp(
     # A term of weight 0 counts for nothing, however large, but its weight still has a slope.
     limit = np.log(np.finfo(a.dtype).max) - 1
     exponents = where((b == 0) & ~(a.real - shift < limit), limit, a - shift)
-    total = np.sum(b * np.exp(exponents), axis, keepdims=True)
-    total = where(np.all(a.real == -np.inf, axis, keepdims=True), 0, total)
+    terms = b * np.exp(exponents)
+    lead = np.sum(where(exponents == 0, terms, 0), axis, keepdims=True)
+    rest = np.sum(where(exponents == 0, 0, terms), axis, keepdims=True)
+    total = where(np.all(a.real == -np.inf, axis, keepdims=True), 0, lead + rest)
     with np.errstate(divide="ignore"):
-        logarithm = np.log(np.abs(total) if return_sign else total) + shift
+        logarithm = np.log(np.abs(total) if return_sign else total)
+    if total.dtype.kind == "f":  # a total near 1 has rounded away its small terms
+        sign = np.sign(total) if return_sign else 1
+        excess = (sign * lead - 1) + sign * rest
+        is_near = abs(excess) < 0.5
+        logarithm = where(is_near, np.log1p(where(is_near, excess, 0)), logarithm)
+    logarithm = logarithm + shift
     if not keepdims:
         logarithm, total = np.squeeze(logarithm, axis), np.squeeze(total, axis)
     return (logarithm, np.sign(total)) if return_sign else logarithm
