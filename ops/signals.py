@@ -22,6 +22,9 @@ def _convolve(a: Array, v: Array, start: int, length: int) -> Array:
     first, stop = start - (m - 1), start + length
     reach = a[..., max(first, 0) : stop]
     if first < 0 or stop > n:
+        if not np.isfinite(v).all():  # with padding, zero times infinity would spoil the ends
+            whole = np.vectorize(np.convolve, signature="(n),(m)->(k)")(a, v)
+            return whole[..., start:stop]
         reach = np.pad(reach, [(0, 0)] * (a.ndim - 1) + [(max(-first, 0), max(stop - n, 0))])
     if single:
         return np.convolve(reach, v, "valid")

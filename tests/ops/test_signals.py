@@ -57,6 +57,12 @@ def test_convolutions_of_every_length(f, mode):
         assert_linear_map_is_right(lambda x, a=fixed: f(a, x, mode), n, complex)
 
 
+def test_an_infinite_tap_spoils_only_the_entries_that_it_meets():
+    signals, taps = np.ones((2, 4)), np.array([1, np.inf, 2])
+    got = gt.vmap(lambda x: np.convolve(x, taps))(signals)
+    assert got.tolist() == [[1, np.inf, np.inf, np.inf, np.inf, 2]] * 2
+
+
 def test_a_zero_coefficient_keeps_its_gradient():
     gradient = gt.grad(lambda p: np.polyval(np.polymul(p, [1.0, 1.0]), 2.0))
     assert_close(gradient(np.zeros(2)), np.array([6.0, 3.0]))
