@@ -44,12 +44,16 @@ def _canvas(count: int, shape: Shape, padding: Padding, dtype: Any) -> tuple[Arr
     return canvas, canvas[:, top : top + height, left : left + width]
 
 
-def _windows(images: Array, size: Shape, window: Shape, stride: Shape, dilation: Shape) -> Array:
-    """A view with the axes (image, row, column, row in window, column in window, channel)."""
-    image, row, column, channel = images.strides
+def window_strides(strides: Shape, stride: Shape, dilation: Shape) -> Shape:
+    """The strides of the axes (image, row, column, row in window, column in window, channel)."""
+    image, row, column, channel = strides
     steps = (row * stride[0], column * stride[1], row * dilation[0], column * dilation[1])
+    return (image, *steps, channel)
+
+
+def _windows(images: Array, size: Shape, window: Shape, stride: Shape, dilation: Shape) -> Array:
     shape = (len(images), *size, *window, images.shape[3])
-    return as_strided(images, shape, (image, *steps, channel))
+    return as_strided(images, shape, window_strides(images.strides, stride, dilation))
 
 
 def _images_per_chunk(count: int, nbytes: int) -> int:

@@ -9,7 +9,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array
 from gradtape.ops.operands import in_dtype, op_input
-from gradtape.ops.overrides import implements
+from gradtape.ops.overrides import implements, named
 from gradtape.ops.reductions import sum
 from gradtape.ops.shapes import as_shape, broadcast_kernel, broadcast_to, concatenate
 from gradtape.ops.tensor import PYTHON_NUMBERS, Tensor, as_numeric, wrap
@@ -88,9 +88,8 @@ def _constructor(function: Any) -> None:
     def construct(*args: Any, **kwargs: Any) -> Tensor:
         return wrap(as_numeric(function(*args, **kwargs), f"gt.{function.__name__}"))
 
-    construct.__name__ = construct.__qualname__ = function.__name__
-    construct.__doc__ = f"`np.{function.__name__}` as a tensor, ready for `.at[i].set(v)`."
-    implements(function)(construct)
+    doc = f"`np.{function.__name__}` as a tensor, ready for `.at[i].set(v)`."
+    implements(function)(named(construct, function, doc))
 
 
 for _function in (np.arange, np.empty, np.eye, np.identity, np.ones, np.tri, np.zeros):

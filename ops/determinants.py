@@ -11,7 +11,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.matrices import matrices, matrix_op, on_diagonal
 from gradtape.ops.op import Array, Shape, same_shape
 from gradtape.ops.overrides import implements
-from gradtape.ops.product_slopes import products_after, products_before
+from gradtape.ops.product_slopes import products_of_others
 
 _EXPANDABLE = 6  # rows; beyond this, expansion by minors has too many terms
 _MANY = 8192  # matrices, which are expanded together while their minors are still in the cache
@@ -64,21 +64,17 @@ def _cofactors_by_minors(a: Array) -> Array:
     return np.moveaxis(result, (0, 1), (-2, -1))
 
 
-def _products_of_others(x: Array) -> Array:
-    return products_before(x) * products_after(x)
-
-
 def _by_svd(a: Array, direction: Array = None) -> Array:
     """The cofactors, or their change along a direction, worked out where `a` is diagonal."""
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
     u, s, vh = np.linalg.svd(np.where(finite, a, 0))
     u_bar, vh_bar, diagonal = u.conj(), vh.conj(), on_diagonal(a)
     if direction is None:
-        inner = np.where(diagonal, _products_of_others(s)[..., None], 0)
+        inner = np.where(diagonal, products_of_others(s)[..., None], 0)
     else:
         change = u_bar.mT @ direction @ vh_bar.mT
         # At (i, j), the product of all singular values but those two.
-        others = np.where(diagonal, 0, _products_of_others(np.where(diagonal, 1, s[..., None, :])))
+        others = np.where(diagonal, 0, products_of_others(np.where(diagonal, 1, s[..., None, :])))
         inner = np.where(
             diagonal, others @ change.diagonal(0, -2, -1)[..., None], -others * change.mT
         )

@@ -13,16 +13,13 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.operands import op_input
-from gradtape.ops.overrides import implements, refuse
+from gradtape.ops.overrides import implements, named, refuse
 from gradtape.ops.rearranging import rolled
+from gradtape.ops.shapes import with_length
 from gradtape.ops.values import zeros
 
 # A transform's adjoint is its inverse with the factor 1 / n on the other side.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
-
-
-def _with_length(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def _transform_op(
@@ -31,7 +28,7 @@ def _transform_op(
     """Define a transform of `n` points, whose result has `length(n)` entries along the axis."""
 
     def shape(x: Shape, n: int, axis: int, norm: str) -> Shape:
-        return _with_length(x, axis, length(n))
+        return with_length(x, axis, length(n))
 
     def large_kernel(x: Array, **attrs: Any) -> Array:
         dtype = np.result_type(x.real, 1.0) if is_real else np.result_type(x, 1j)
@@ -56,7 +53,7 @@ def _padded(x: Array, length: int, axis: int) -> Array:
     missing = length - x.shape[axis]
     if not missing:
         return x
-    return np.concatenate([x, zeros(_with_length(x.shape, axis, missing), x.dtype)], axis)
+    return np.concatenate([x, zeros(with_length(x.shape, axis, missing), x.dtype)], axis)
 
 
 def _checked(norm: str | None) -> str:
@@ -112,7 +109,7 @@ def _one_axis(function: Any, op: Any, summary: str) -> Callable[..., Any]:
         result = _along(op, a, n, axis, norm)
         return conj(result) if function is np.fft.ihfft else result
 
-    return _published(function, transform, f"{summary}, along one axis.")
+    return implements(function)(named(transform, function, f"{summary}, along one axis."))
 
 
 def _many_axes(function: Any, last: Any, others: Any, default: Any, summary: str) -> Any:
@@ -122,13 +119,8 @@ def _many_axes(function: Any, last: Any, others: Any, default: Any, summary: str
         refuse(out=out)
         return _over(last, others, op_input(a), s, axes, norm)
 
-    return _published(function, transform, f"{summary}, over {'two' if default else 'all'} axes.")
-
-
-def _published(function: Any, transform: Callable[..., Any], doc: str) -> Callable[..., Any]:
-    transform.__name__ = transform.__qualname__ = function.__name__
-    transform.__doc__ = doc
-    return implements(function)(transform)
+    doc = f"{summary}, over {'two' if default else 'all'} axes."
+    return implements(function)(named(transform, function, doc))
 
 
 for _name, _last, _others, _summary in (

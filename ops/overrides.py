@@ -87,9 +87,8 @@ def ufunc_op(
             return _tensor_if_array(ufunc(*inputs, **kwargs))
         return IMPLEMENTATIONS[ufunc](*inputs)
 
-    public.__name__ = public.__qualname__ = ufunc.__name__
-    public.__doc__ = f"`{ufunc.__name__}` of each element, as an op that tapes record."
-    PUBLIC[ufunc] = public
+    doc = f"`{ufunc.__name__}` of each element, as an op that tapes record."
+    PUBLIC[ufunc] = named(public, ufunc, doc)
     return call
 
 

@@ -11,7 +11,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.index import nonzero
 from gradtape.ops.indexing import flat_or_axis, take_index
 from gradtape.ops.op import Array, accepts_all, same_shape
-from gradtape.ops.overrides import implements, refuse
+from gradtape.ops.overrides import implements, named, refuse
 from gradtape.ops.reductions import reduced_shape
 from gradtape.ops.shapes import as_shape, ravel, stack
 from gradtape.ops.values import operand
@@ -37,9 +37,8 @@ def _position_of_extreme(name: str, numpy_function: Any, **traits: Any) -> Call:
             return found
         return found.reshape((1,) * a.ndim if axis is None else reduced_shape(a.shape, (along,)))
 
-    position.__name__ = position.__qualname__ = numpy_function.__name__
-    position.__doc__ = f"The positions that `np.{position.__name__}` finds."
-    return implements(numpy_function)(position)
+    doc = f"The positions that `np.{numpy_function.__name__}` finds."
+    return implements(numpy_function)(named(position, numpy_function, doc))
 
 
 argmax = _position_of_extreme("ArgMax", np.argmax, check=accepts_all)

@@ -8,7 +8,7 @@ from gradtape.ops import nest
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import equal, imag, isinf
 from gradtape.ops.op import Array
-from gradtape.ops.overrides import IMPLEMENTATIONS, PUBLIC, Unsupported, implements, refuse
+from gradtape.ops.overrides import IMPLEMENTATIONS, PUBLIC, Unsupported, implements, named, refuse
 from gradtape.ops.reductions import as_axes, masked, sum
 from gradtape.ops.tensor import Tensor
 from gradtape.ops.values import cast, operand, stop_gradient, weak_operand, zeros
@@ -149,9 +149,8 @@ def _run_on(function: Any, stand_in: Any) -> None:
         args, kwargs = nest.map_leaves(replaced, (args, kwargs))
         return function(*args, **kwargs)
 
-    implementation.__name__ = implementation.__qualname__ = function.__name__
-    implementation.__doc__ = f"`np.{function.__name__}`, which accepts tracked tensors."
-    IMPLEMENTATIONS[function] = PUBLIC[function] = implementation
+    doc = f"`np.{function.__name__}`, which accepts tracked tensors."
+    IMPLEMENTATIONS[function] = PUBLIC[function] = named(implementation, function, doc)
 
 
 _function: Any

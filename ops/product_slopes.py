@@ -40,6 +40,11 @@ def products_after(x: Array) -> Array:
     return products_before(x[..., ::-1])[..., ::-1]
 
 
+def products_of_others(x: Array) -> Array:
+    """For each element, the product of all the others."""
+    return products_before(x) * products_after(x)
+
+
 def weights_after(x: Array, weights: Array) -> Array:
     """For each i, the sum over j >= i of weights[j] * x[i + 1] * ... * x[j]."""
     return recurrence(delayed(x[..., ::-1], 1), weights[..., ::-1])[..., ::-1]
@@ -91,9 +96,7 @@ def _product_slopes(x: Array) -> Array:
             sizes, floor = _magnitudes(x[matter], -1)
             matter[matter] = ~(sizes.sum(-1) < floor[..., 0])
         if matter.any():
-            result[matter] = _with_enough_range(
-                lambda x: products_before(x) * products_after(x), x[matter]
-            )
+            result[matter] = _with_enough_range(products_of_others, x[matter])
     return result
 
 

@@ -14,10 +14,11 @@ from gradtape.ops import random as draws
 from gradtape.ops.checks import checked
 from gradtape.ops.indexing import take_index
 from gradtape.ops.op import Array, Shape
+from gradtape.ops.operands import in_dtype
 from gradtape.ops.random import get_state, seed, set_state
 from gradtape.ops.shapes import as_shape
 from gradtape.ops.tensor import PYTHON_NUMBERS
-from gradtape.ops.values import as_tensor, cast, operand, stop_gradient, weak_operand
+from gradtape.ops.values import as_tensor, operand, stop_gradient, weak_operand
 
 __all__ = [
     "bernoulli",
@@ -73,11 +74,7 @@ def _floats(draw: Any, size: Any, dtype: Any, *parameters: Array) -> Array:
         raise TypeError(f"A draw got the dtype {dtype}. Use a float, or gt.random.integers.")
     if dtype is _SINGLE or dtype is _DOUBLE:
         return draw(size=shape, dtype=dtype)
-    return _in(draw(size=shape, dtype=_SINGLE if dtype.itemsize <= 4 else _DOUBLE), dtype)
-
-
-def _in(x: Array, dtype: Any) -> Array:
-    return x if x.dtype == dtype else cast(x, dtype)
+    return in_dtype(draw(size=shape, dtype=_SINGLE if dtype.itemsize <= 4 else _DOUBLE), dtype)
 
 
 def _stretched(noise: Array, loc: Array, scale: Array) -> Array:
@@ -101,14 +98,14 @@ def normal(loc: Array = 0.0, scale: Array = 1.0, size: Any = None, dtype: Any = 
     """Normal draws, by default in the dtype of the parameters."""
     loc, scale = weak_operand(loc), weak_operand(scale)
     noise = _floats(draws.standard_normal, size, dtype, loc, scale)
-    return _in(_stretched(noise, loc, scale), noise.dtype)
+    return in_dtype(_stretched(noise, loc, scale), noise.dtype)
 
 
 def uniform(low: Array = 0.0, high: Array = 1.0, size: Any = None, dtype: Any = None) -> Array:
     """Draws spread evenly from `low` up to `high`, by default in the dtype of the parameters."""
     low, high = weak_operand(low), weak_operand(high)
     noise = _floats(draws.standard_uniform, size, dtype, low, high)
-    return _in(_stretched(noise, low, high - low), noise.dtype)
+    return in_dtype(_stretched(noise, low, high - low), noise.dtype)
 
 
 def lognormal(mean: Array = 0.0, sigma: Array = 1.0, size: Any = None) -> Array:
@@ -133,7 +130,7 @@ def _by_quantile(quantile: Callable[[Array], Array], loc: Array, scale: Array, s
     loc, scale = weak_operand(loc), weak_operand(scale)
     shares = _floats(draws.standard_uniform, size, np.float64, loc, scale)
     noise = quantile(np.maximum(shares, 2.0**-54))  # a share of 0 would give an infinity
-    return _stretched(_in(noise, _dtype_of(loc, scale)), loc, scale)
+    return _stretched(in_dtype(noise, _dtype_of(loc, scale)), loc, scale)
 
 
 def exponential(scale: Array = 1.0, size: Any = None) -> Array:

@@ -28,9 +28,7 @@ from gradtape.ops.values import zeros
 from gradtape.ops.variable import Variable
 from gradtape.settings import settings
 from gradtape.tape import LEAF
-from gradtape.transforms.arguments import (
-    directions_of,
-)
+from gradtape.transforms.arguments import directions_of
 from gradtape.transforms.backlog import Backlog
 from gradtape.transforms.tangents import push_forward, quick_tangent
 
@@ -171,9 +169,8 @@ class ForwardAccumulator(Listener):
         input_ids = tuple([x.id if isinstance(x, Tensor) else NO_ID for x in inputs])
         if not (self.active and op.differentiable) or self._tracked.keys().isdisjoint(input_ids):
             return outputs
-        if (
-            self._backlog or outer.active()
-        ):  # they may keep what a rule reads, and the caller may write to it
+        if self._backlog or outer.active():
+            # They may keep what a rule reads, and the caller may write to it.
             inputs = [x.copy() if type(x) is np.ndarray else x for x in inputs]
         values = tuple(map(unwrap, inputs))
         if not any([is_trainable(output.dtype) for output in outputs]):

@@ -5,25 +5,13 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gradtape.ops.convolution import window_strides
 from gradtape.ops.op import Array, Op, Shape
 
 
 def _place(x: Array, shape: Shape, corner: Shape) -> Array:
     return np.pad(
         x, [(start, n - start - m) for start, n, m in zip(corner, shape, x.shape, strict=True)]
-    )
-
-
-def window_strides(strides: Shape, stride: Shape, dilation: Shape) -> Shape:
-    """The strides of the axes (image, row, column, row in window, column in window, channel)."""
-    image, row, column, channel = strides
-    return (
-        image,
-        row * stride[0],
-        column * stride[1],
-        row * dilation[0],
-        column * dilation[1],
-        channel,
     )
 
 

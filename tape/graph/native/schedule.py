@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradtape.graph.graph import Graph, Node, Value
-from gradtape.graph.native.extra_ops import window_strides
 from gradtape.graph.native.fusion import Launch, Loop
 from gradtape.graph.native.instructions import REDUCTIONS, is_native, working_dtype
 from gradtape.graph.native.layout import Buffer, View, ceil_div
@@ -20,6 +19,7 @@ from gradtape.graph.native.placing import JOINS, chosen_places, part_indices
 from gradtape.graph.native.recomputing import recomputed_values
 from gradtape.graph.native.rows import RowsKernel
 from gradtape.graph.native.tiling import contraction, is_long
+from gradtape.ops.convolution import window_strides
 from gradtape.ops.index import ARRAY
 from gradtape.ops.op import Shape
 from gradtape.ops.values import compact
