@@ -51,7 +51,8 @@ def _solve(a: Array, b: Array, strict: bool) -> Array:
 
 
 def _suits_lapack(a: Array, b: Array) -> bool:
-    return bool(a.size <= _BLOCK**2 and b.size <= a.shape[-1] * _FEW_SIDES)
+    is_small = a.size <= _BLOCK**2 and b.size <= a.shape[-1] * _FEW_SIDES
+    return bool(is_small and a.dtype.char in "fdFD" and b.dtype.char in "fdFD")
 
 
 def _by_lapack(a: Array, b: Array, lower: bool, unit: bool) -> Array:

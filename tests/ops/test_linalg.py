@@ -322,6 +322,13 @@ def test_expm_and_its_gradient_match_scipy(size):
         assert_close(slope, scipy.linalg.expm_frechet(a.T, upstream)[1], 1e-7)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.longdouble])
+@pytest.mark.parametrize("n", [2, 60])
+def test_triangular_solves_take_the_dtypes_that_lapack_lacks(n, dtype):
+    x = gt.linalg.solve_triangular(np.tri(n, dtype=dtype), np.arange(n, dtype=dtype), lower=True)
+    assert x.dtype == dtype and x.tolist() == [0] + [1] * (n - 1)
+
+
 def test_least_squares_without_full_rank():
     a, b = normal(5, 2) @ normal(2, 3), normal(5, seed=1)
     assert_close(gt.linalg.lstsq(a, b), linalg.lstsq(a, b))
