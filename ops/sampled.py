@@ -1,19 +1,30 @@
 """Functions known at sample points: making the points, differences, integrals, interpolation."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from gradtape.ops.batching import Call, all_batched
 from gradtape.ops.checks import checked
-from gradtape.ops.elementwise import where
+from gradtape.ops.dispatch import primitive
+from gradtape.ops.elementwise import formula_op, where
 from gradtape.ops.indexing import along, take_index
 from gradtape.ops.joining import at_least
 from gradtape.ops.op import Array
 from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import implements
-from gradtape.ops.shapes import broadcast_to, concatenate, moveaxis, on_axis, ravel, with_length
+from gradtape.ops.shapes import (
+    broadcast_to,
+    concatenate,
+    moveaxis,
+    on_axis,
+    ravel,
+    stack,
+    with_length,
+)
 from gradtape.ops.softmax import as_float
 from gradtape.ops.values import cast, common_dtype, operand, weak_operand
 
@@ -188,42 +199,64 @@ def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Arr
     return np.sum(widths * heights / 2, axis)
 
 
+def _neighbours(xp: Array, x: Array) -> tuple[Array, Array]:
+    passed, last = xp.searchsorted(x, "right"), len(xp) - 1
+    near = np.maximum(passed - 1, 0)
+    return near, np.minimum(passed, last) - ((near == last) & ~(x > xp[last]) & (last > 0))
+
+
+def _batch_neighbours(call: Call, inputs: Sequence[Array], is_batched: Sequence[bool]) -> Any:
+    if not is_batched[0]:  # one table serves every example's values
+        return call(*inputs)
+    pairs = map(call, *all_batched(inputs, is_batched))
+    return tuple(map(stack, zip(*pairs, strict=True)))
+
+
+# For each x, the last point that is not beyond it, and the other end of that point's line. Outside
+# the points, both are the nearest one.
+_find_neighbours = primitive(
+    "Neighbours",
+    _neighbours,
+    differentiable=False,
+    batch=_batch_neighbours,
+    shape=lambda xp, x: [x, x],
+)
+
+
+@np.errstate(all="ignore")
+def _height(x: Array, x0: Array, x1: Array, f0: Array, f1: Array) -> Array:
+    slope = (f1 - f0) / (x1 - x0)
+    # Next to an infinite or NaN value there is no line: that value fills the interval.
+    level = np.where((x == x0) | (x0 == x1), f0, f0 + f1)
+    return np.where(np.isfinite(slope), f0 + slope * (x - x0), np.where(np.isnan(x), x, level))
+
+
+_on_line = formula_op("OnLine", _height)
+
+
 @implements(np.interp)
 def interp(
     x: Array, xp: Array, fp: Array, left: Array = None, right: Array = None, period: Array = None
 ) -> Array:
     """The line through the points (xp, fp), at `x`. On a point, the slope is that to its right."""
-    fp = operand(fp)
-    x, xp, fp = (
-        cast(x, float),
-        cast(xp, float),
-        cast(fp, complex if fp.dtype.kind == "c" else float),
-    )
+    x, xp, fp = map(operand, (x, xp, fp))
+    x, xp = in_dtype(x, float), in_dtype(xp, float)
+    fp = in_dtype(fp, complex if fp.dtype.kind == "c" else float)
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError(
             f"interp got xp of shape {xp.shape} and fp of shape {fp.shape}. Give two vectors of "
             "one length, with at least one point."
         )
     if period is not None:
-        period = np.abs(cast(period, float))
+        period = np.abs(in_dtype(operand(period), float))
         period = checked(period, period != 0, "interp got period=0. For no period, pass None.")
-        order = np.argsort(xp % period)
-        xp, fp = take_index(xp % period, order), take_index(fp, order)
-        xp = concatenate([xp[-1:] - period, xp, xp[:1] + period])
-        return interp(x % period, xp, concatenate([fp[-1:], fp, fp[:1]]))
+        x, xp, left, right = x % period, xp % period, None, None
+        # In rising order, between the last point a period earlier and the first a period later.
+        laps, places = np.divmod(np.arange(-1, len(xp) + 1), len(xp))
+        order = take_index(np.argsort(xp), places)
+        xp, fp = take_index(xp, order) + laps * where(laps != 0, period, 0), take_index(fp, order)
 
-    with np.errstate(all="ignore"):
-        slopes, sums = diff(fp) / diff(xp), fp[:-1] + fp[1:]
-        is_line = np.isfinite(slopes)
-        slopes = where(is_line, slopes, 0)
-        slopes = concatenate([slopes, slopes[-1:] if slopes.size else [0]])
-        # Next to an infinite or NaN value there is no line: that value fills the interval.
-        starts = concatenate([fp, where(is_line, fp[:-1], sums), fp[-1:]])
-    interval = np.maximum(np.searchsorted(xp, x, "right") - 1, 0)
-    below, above = x < xp[0], x > xp[-1]
-    offset = where(below | above, 0, x - take_index(xp, interval))
-    start = take_index(starts, interval + (offset != 0) * len(xp))
-    result = start + take_index(slopes, interval) * offset
-    for outside, value in ((below, left), (above, right)):
-        result = result if value is None else where(outside, value, result)
-    return result
+    ends = _find_neighbours(xp, x)
+    result = _on_line(x, *[take_index(table, end) for table in (xp, fp) for end in ends])
+    result = result if left is None else where(x < xp[0], left, result)
+    return result if right is None else where(x > xp[-1], right, result)

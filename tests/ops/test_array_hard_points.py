@@ -283,6 +283,11 @@ def test_interp_has_the_slope_of_its_line_at_both_ends():
     assert_array_equal(gradient, [0, 3, 5, 5, 0])
 
 
+def test_interp_weighs_its_neighbours_even_if_one_is_infinite():
+    gradient = slope(lambda fp: np.interp([0.25, 2.0], [0, 1, 2], fp), [1.0, INF, 2.0])
+    assert_array_equal(gradient, [0.75, 0.25, 1])
+
+
 @pytest.mark.parametrize("name", ["fill", "partition", "put", "resize", "sort"])
 def test_methods_that_work_in_place_name_their_rewrite(name):
     with pytest.raises(TypeError, match=f"t.{name}.*immutable. Write t = "):
