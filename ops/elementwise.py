@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.blocks import blockwise
+from gradtape.ops.blocks import blockwise, pooled
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported, implements, refuse, ufunc_op
@@ -24,8 +24,12 @@ square = ufunc_op("Square", np.square)
 sqrt = ufunc_op("Sqrt", np.sqrt)
 _power = ufunc_op("Power", np.power)
 absolute = ufunc_op("Absolute", np.absolute)
+_large_conjugate = pooled(np.conjugate)
 conjugate = ufunc_op(
-    "Conjugate", np.conjugate, lambda x: x if x.dtype.kind == "f" else np.conj(x), large_kernel=None
+    "Conjugate",
+    np.conjugate,
+    lambda x: x if x.dtype.kind == "f" else np.conj(x),
+    large_kernel=lambda x: x if x.dtype.kind == "f" else _large_conjugate(x),
 )
 maximum = ufunc_op("Maximum", np.maximum)
 minimum = ufunc_op("Minimum", np.minimum)
@@ -89,13 +93,15 @@ def positive(x: Array, /) -> Array:
     return identity(x)
 
 
+@np.errstate(all="ignore")
 def _sech_squared(x: Array) -> Array:
-    if x.dtype.kind == "c":  # 1 / inf is NaN among complex numbers, so keep clear of overflow
-        falling = np.exp(np.where(x.real < 0, x, -x))
-        return np.square((falling + falling) / (falling * falling + 1))
-    with np.errstate(all="ignore"):
-        rising = np.exp(x)  # in float32, several times faster than cosh
-        sech = 2 / (rising + 1 / rising)
+    if x.dtype.kind == "c":
+        cosh = np.cosh(x)
+        if np.count_nonzero(huge := np.isinf(cosh)):  # 1 / inf is NaN among complex numbers
+            cosh = np.where(huge, np.finfo(x.dtype).max, cosh)
+        return np.square(np.reciprocal(cosh))
+    rising = np.exp(x)  # in float32, several times faster than cosh
+    sech = 2 / (rising + 1 / rising)
     return sech * sech
 
 

@@ -3,12 +3,16 @@
 Each is an op with a rule of its own, so that second derivatives keep their digits too.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array
+
+_HANDFUL = 8  # elements
 
 
 def _arcsin_slope(x: Array) -> Array:
@@ -88,8 +92,20 @@ def _power_term(factor: Array, x: Array, y: Array, power: Array = None, *, logs:
 power_term = formula_op("PowerTerm", _power_term)
 
 
+def one_by_one(steps: Callable[[Array], Array], x: Array) -> Array:
+    """`steps(x)`, for a long chain of arithmetic, which a few elements pass quickest as scalars."""
+    if type(x) is not np.ndarray or not 0 < x.size <= _HANDFUL:
+        return steps(x)
+    return np.array(list(map(steps, x.flat))).reshape(x.shape)
+
+
 def polynomial(coefficients: list[Array], x: Array) -> Array:
     """The value of a polynomial whose coefficients start with the constant."""
+    horner = functools.partial(_horner, coefficients)
+    return one_by_one(horner, x) if isinstance(coefficients[-1], float) else horner(x)
+
+
+def _horner(coefficients: list[Array], x: Array) -> Array:
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient

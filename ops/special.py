@@ -10,7 +10,7 @@ from gradtape.ops.blocks import pooled
 from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array
 from gradtape.ops.overrides import IMPLEMENTATIONS, implements, ufunc_op
-from gradtape.ops.slopes import bessel_tail, polynomial
+from gradtape.ops.slopes import bessel_tail, one_by_one, polynomial
 from gradtape.ops.softmax import as_float, sigmoid
 from gradtape.ops.values import stop_gradient, weak_operand
 
@@ -48,14 +48,14 @@ def _slope_op(name: str, kernel: Any, of: Any = None, **traits: Any) -> Any:
     input, which saves working it out again.
     """
 
+    @np.errstate(all="ignore")
     def run(*inputs: Array, **attrs: Any) -> Array:
         dtype = np.result_type(*inputs, 1.0)
         double = np.promote_types(dtype, np.float64)
         wide = [np.asarray(x, double) for x in inputs]
-        with np.errstate(all="ignore"):
-            if of and inputs[-1].dtype != double:  # it has too few digits
-                wide[-1] = of(*wide[:-1])
-            return kernel(*wide, **attrs).astype(dtype, copy=False)
+        if of and inputs[-1].dtype != double:  # it has too few digits
+            wide[-1] = of(*wide[:-1])
+        return kernel(*wide, **attrs).astype(dtype, copy=False)
 
     call = formula_op(name, run, **traits)
     if not of:
@@ -64,6 +64,7 @@ def _slope_op(name: str, kernel: Any, of: Any = None, **traits: Any) -> Any:
 
 
 _FEW = 256  # elements; too few to pay for more calls of NumPy
+_MANY = 16 * _FEW
 _NEGATIVE_ROOT = -0.504083008264455
 
 
@@ -102,28 +103,33 @@ def _trigamma(x: Array) -> Array:
 def _real_polygamma(order: Array, x: Array) -> Array:
     if np.ndim(order):
         return special.polygamma(order, x)  # which works out all the cases below
+    order = float(order)  # far quicker to compute with than an array
     if order == 0:
         return special.psi(x)
     if order == 1 and x.size >= _FEW:  # many more calls than zeta, but much less time an element
         return _trigamma(x)
-    return (-1) ** (order + 1) * special.gamma(order + 1) * special.zeta(order + 1, x)
+    return np.float64(-1) ** (order + 1) * special.gamma(order + 1) * special.zeta(order + 1, x)
 
 
 def _polygamma(order: Array, x: Array) -> Array:
     if x.dtype.kind != "c":
         return _real_polygamma(order, x)
     # SciPy has only the real case. Step far to the right, where the asymptotic series holds.
-    order, x = np.broadcast_arrays(order.real, x)
-    steps = np.ceil(np.nan_to_num(30 + order - x.real, posinf=0).clip(0))
-    total = sum(
-        np.where(k < steps, (x + k) ** (-order - 1), 0) for k in range(int(steps.max(initial=0)))
-    )
-    far = x + steps
-    total += far**-order / order + far ** (-order - 1) / 2
-    for k, bernoulli in list(enumerate(special.bernoulli(14)))[2::2]:
-        total += (
-            bernoulli / math.factorial(k) * special.poch(order + 1, k - 1) * far ** (-order - k)
-        )
+    order = order.real[()]
+    steps = np.ceil(30 + order - x.real)
+    steps = np.where((steps > 0) & (steps < np.inf), steps, 0)
+    most, far = int(steps.max(initial=0)), x + steps
+    total, width = 0, max(1, _MANY // max(1, steps.size))
+    for start in range(0, most, width):  # for a few elements, many steps at once
+        k = np.arange(start, min(start + width, most)).reshape(-1, *[1] * steps.ndim)
+        total += np.where(k < steps, (x + k) ** (-order - 1), 0).sum(0)
+    series = [
+        bernoulli / math.factorial(2 * k) * special.poch(order + 1, 2 * k - 1)
+        for k, bernoulli in enumerate(_BERNOULLI[:7], 1)
+    ]
+    inverse = 1 / far
+    tail = 1 / order + inverse * (0.5 + inverse * polynomial(series, inverse * inverse))
+    total += inverse**order * tail
     return np.where(
         order == 0, special.psi(x), (-1) ** (order + 1) * special.gamma(order + 1) * total
     )
@@ -146,7 +152,7 @@ def multigammaln(a: Array, d: int) -> Array:
 
 
 def _sum_of_gammaln(a: Array, dimension: int) -> Array:
-    if np.any(a <= (dimension - 1) / 2):
+    if np.count_nonzero(a <= (dimension - 1) / 2):
         raise ValueError(
             f"multigammaln got a = {np.nanmin(a)} in dimension {dimension}. It is defined for "
             f"a > {(dimension - 1) / 2}."
@@ -180,16 +186,20 @@ def _erfcx_ratio(x: Array, value: Array, order: int) -> Array:
     forwards = 2 * x - 2 / math.sqrt(math.pi) / value
     for n in range(1, order):
         forwards = 2 * x + 2 * n / forwards
-    far = np.flatnonzero(x.real > 4)
+    (far,) = (x.real > 4).reshape(-1).nonzero()
     if not far.size:
         return forwards
-    twice, depth = 2 * x.take(far), 14 + 4 * order
-    # Far down, the ratio barely changes from one order to the next. That gives a close start.
-    backwards = -4 * depth / twice / (1 + np.sqrt(1 + (8 * depth + 4) / twice / twice))
-    for n in range(depth - 1, order - 1, -1):
-        backwards = 2 * n / (backwards - twice)
+
+    def backwards(x: Array) -> Array:
+        twice, depth = 2 * x, 14 + 4 * order
+        # Far down, the ratio barely changes from one order to the next. That gives a close start.
+        ratio = -4 * depth / twice / (1 + np.sqrt(1 + (8 * depth + 4) / twice / twice))
+        for n in range(depth - 1, order - 1, -1):
+            ratio = 2.0 * n / (ratio - twice)
+        return ratio
+
     result = np.array(forwards)
-    result.put(far, backwards)
+    result.put(far, one_by_one(backwards, x.take(far)))
     return result
 
 
