@@ -239,7 +239,7 @@ def _pays(graph: Graph, steps: list[Launch | Outside]) -> bool:
     copying = [
         x for x in outside if x.op.name != "MatMul" and not isinstance(x.op.kernel, np.ufunc)
     ]
-    loss = 4 * _CALL * len(outside) + sum(x.nbytes for node in copying for x in node.outputs)
+    loss = 10 * _CALL * len(outside) + sum(x.nbytes for node in copying for x in node.outputs)
     fused = sum(x.buffer.nbytes for step in steps if isinstance(step, Launch) for x in step.views)
     return _CALL * (len(graph.nodes) - len(outside)) + fused // 2 >= loss
 
