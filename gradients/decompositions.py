@@ -66,11 +66,12 @@ def _without_spare_columns(basis: Array, grad: Array, count: int) -> tuple[Array
 @builtin_rule("QR", saves="outputs")
 def qr_gradient(op: ForwardOperation, by_q: Array, by_r: Array) -> tuple[Array]:
     q, r = op.outputs
-    count = r.shape[-1]
-    q, by_q = _without_spare_columns(q, by_q, count)
-    r, by_r = r[..., :count, :], select(in_triangle(r, False), by_r[..., :count, :], 0)
+    if (count := r.shape[-1]) < r.shape[-2]:
+        q, by_q = _without_spare_columns(q, by_q, count)
+        r, by_r = r[..., :count, :], by_r[..., :count, :]
+    by_r = select(in_triangle(r, False), by_r, 0)
     inner = from_lower_triangle(product(r, adjoint(by_r)) - product(adjoint(by_q), q))
-    return (_right_divided(by_q + product(q, inner), adjoint(r), lower=True),)
+    return (substituted(conj(r), (by_q + product(q, inner)).mT, lower=False, strict=False).mT,)
 
 
 def _over(x: Array, divisors: Array, values: Array) -> Array:

@@ -19,4 +19,4 @@ def slow_from(op: Op) -> float:
         return 2
     if op.kind == "elementwise":
         return 2**10 if op.kernel in _COSTLY else 2**13
-    return 2**10 if op.kind == "reduction" or op.name == "MatMul" else 0
+    return 2**10 if op.kind == "reduction" or op.name in ("MatMul", "InRange") else 0

@@ -17,6 +17,7 @@ from gradtape.ops.reductions import as_axes, masked, total_dtype
 from gradtape.ops.shapes import concatenate, on_axis, with_length
 from gradtape.ops.values import cast
 
+_FEW = 256  # elements; too few to drift, or to pay for choosing a route
 _WIDE = 512  # elements in a slice, from which a loop over slices beats NumPy's accumulate
 
 
@@ -28,6 +29,8 @@ def reduced_dtype(ufunc: np.ufunc, dtype: np.dtype[Any], wanted: Any) -> np.dtyp
 
 def accumulate_kernel(ufunc: np.ufunc, x: Array, axis: int, reverse: bool = False) -> Array:
     """Running totals along an axis, by a ufunc; from the far end if `reverse`."""
+    if x.size <= _FEW and x.dtype.char in "fdl" and not reverse:
+        return ufunc.accumulate(x, axis)
     if x.dtype.kind not in "fc":
         dtype = reduced_dtype(ufunc, x.dtype, None)  # small integers widen
     else:

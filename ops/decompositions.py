@@ -13,7 +13,7 @@ from gradtape.ops.matrices import (
     matrices,
     matrix_op,
 )
-from gradtape.ops.op import Array, Shape
+from gradtape.ops.op import Array, Shape, accepts_all
 from gradtape.ops.overrides import Unsupported, implements
 from gradtape.ops.ties import defective, dependent, loose_vectors, no_derivative_where, tied
 from gradtape.ops.values import operand
@@ -56,7 +56,8 @@ def _qr_shapes(a: Shape, mode: str) -> list[Shape]:
     return [(*a[:-1], inner), (*a[:-2], inner, a[-1])]
 
 
-_qr = matrix_op("QR", np.linalg.qr, shape=_qr_shapes)  # for no more columns than rows
+# For no more columns than rows.
+_qr = matrix_op("QR", np.linalg.qr, shape=_qr_shapes, check=accepts_all)
 
 
 @implements(np.linalg.qr)

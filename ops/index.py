@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
@@ -26,6 +27,7 @@ class Slot(enum.Enum):
 ARRAY = Slot.ARRAY
 _BASIC_BOUNDS = frozenset({int, type(None)})
 _BASIC = _BASIC_BOUNDS | {slice, type(...)}
+_ARRAYS, _INTEGERS = {np.ndarray, *PLAIN_TENSORS}, {np.dtype(np.int32), np.dtype(np.int64)}
 # Integers, slices, None, `...`, True, False and ARRAY. Masks have become integer arrays.
 Template: TypeAlias = tuple[Any, ...]
 
@@ -53,7 +55,7 @@ def parse(index: Any, shape: Shape) -> tuple[Template, list[Array]]:
     """Split an index into its template and its integer arrays."""
     if type(index) is int or index is ...:
         return (index,), []
-    if type(index) is np.ndarray and index.dtype == np.intp:
+    if type(index) in _ARRAYS and index.dtype in _INTEGERS:
         return (ARRAY,), [index]
     entries = list(map(_clean, index if isinstance(index, tuple) else (index,)))
     if _BASIC.issuperset(map(type, entries)):
@@ -63,25 +65,28 @@ def parse(index: Any, shape: Shape) -> tuple[Template, list[Array]]:
     for position, entry in enumerate(entries):
         if not hasattr(entry, "dtype"):
             template.append(entry)
-            continue
-        if entry.dtype == bool:
+        elif entry.dtype.kind == "b":
             _check_mask(entries, position, shape)
-        found = nonzero(entry) if entry.dtype == bool else (entry,)
-        template += [ARRAY] * len(found)
-        arrays += found
+            template += [ARRAY] * entry.ndim
+            arrays += nonzero(entry)
+        else:
+            template.append(ARRAY)
+            arrays.append(entry)
     return (_WithFlags if bool in map(type, template) else tuple)(template), arrays
 
 
 def _clean(entry: Any) -> Any:
-    if type(entry) in (int, bool) or entry is None or entry is ...:
-        return entry
     if type(entry) is slice:
         bounds = entry.start, entry.stop, entry.step
         if _BASIC_BOUNDS.issuperset(map(type, bounds)):
             return entry
         return slice(*[None if bound is None else operator.index(bound) for bound in bounds])
+    if type(entry) in _BASIC or type(entry) is bool:
+        return entry
     if isinstance(entry, np.integer):
         return int(entry)
+    if type(entry) in _ARRAYS and entry.dtype in _INTEGERS:
+        return entry
     is_array = hasattr(entry, "__array__") or isinstance(entry, float | list | tuple | range)
     array = operand(entry) if is_array else None
     if array is not None and array.size == 0 and isinstance(entry, list | tuple | range):

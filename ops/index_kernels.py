@@ -144,7 +144,7 @@ def write_tile(total: Array, index: Template, values: Array) -> None:
 
 def add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array) -> None:
     """`np.add.at` into a C-ordered array: many times faster, and with no drift in float32."""
-    if values.size < 32 or values.size <= min(_FEW, total.size // _FEW) or not total.size:
+    if values.size <= _FEW or not total.size:
         return np.add.at(total, fill(index, arrays), values)
     values = values.astype(total.dtype, copy=False)
     if index == (ARRAY,):  # whole rows, as in an embedding

@@ -52,7 +52,7 @@ def add_into(total: Array, pieces: Sequence[Piece]) -> None:
 def _set_item(x: Array, values: Array, *arrays: Array, index: Template) -> Array:
     result = buffers.empty(x.shape, x.dtype)
     result[...] = x
-    if any(array.ndim > 1 for array in arrays):
+    if values.ndim > 1 and any(array.ndim > 1 for array in arrays):
         # NumPy writes in memory order, which would decide who wins where an index repeats.
         values, arrays = (
             np.asarray(values, order="C"),
@@ -79,11 +79,15 @@ def _add_up(pieces: Sequence[Piece], shape: Shape) -> Array:
 
 
 def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array:
+    if len(indices) > 1 or inputs[0].dtype.char == "e":
+        return _add_up(list(split_pieces(inputs, indices)), shape)
+    result = buffers.empty(shape, inputs[0].dtype)
     if len(inputs) == 1:
-        result = buffers.empty(shape, inputs[0].dtype)
         write_alone(result, indices[0], inputs[0])
-        return result
-    return _add_up(list(split_pieces(inputs, indices)), shape)
+    else:
+        result.fill(0)
+        add_at(result, indices[0], inputs[1:], inputs[0])
+    return result
 
 
 def flat_positions(shape: Shape, index: Template, arrays: Sequence[Array]) -> Array:
@@ -172,7 +176,7 @@ def _batch_scatter(
 
 def _check_index(x: Array, *arrays: Array, index: Template) -> None:
     stand_in = np.empty(x.shape, NO_BYTES)
-    if math.prod(map(np.size, arrays)) > 256:
+    if math.prod([array.size for array in arrays]) > 256:
         stand_in[fill(index, [array.min() for array in arrays])]
         arrays = tuple([array.max() for array in arrays])  # the extremes tell for all
     stand_in[fill(index, arrays)]
@@ -225,13 +229,15 @@ def set_item(x: Array, index: Template, arrays: Sequence[Array], values: Array) 
 
 def scatter(pieces: Sequence[Piece], shape: Shape) -> Array:
     """The sum of the pieces as one dense array: the transpose of indexing."""
-    inputs = [x for piece in pieces for x in (piece.values, *piece.arrays)]
+    inputs, indices = [], []
+    for values, index, arrays in pieces:
+        inputs += [values, *arrays]
+        indices.append(index)
     if len(inputs) == 1:
-        return _scattered(inputs[0], indices=(pieces[0].template,), shape=shape)
+        return _scattered(inputs[0], indices=(index,), shape=shape)
     if current().plain and _PLAIN.issuperset(map(type, inputs)):  # as at the end of a loop of reads
         return _add_up(pieces, shape)
-    indices = tuple([piece.template for piece in pieces])
-    return apply(OPS["Scatter"], inputs, {"indices": indices, "shape": shape})
+    return apply(OPS["Scatter"], inputs, {"indices": tuple(indices), "shape": shape})
 
 
 def take_index(x: Array, index: Any) -> Array:

@@ -9,12 +9,16 @@ from gradtape.ops import elementwise, shapes
 from gradtape.ops.indexing import Updates, take_index
 from gradtape.ops.matmul import product
 from gradtape.ops.op import Array
-from gradtape.ops.overrides import array_function, array_ufunc
+from gradtape.ops.overrides import IMPLEMENTATIONS, array_function, array_ufunc
 from gradtape.ops.tensor import BORROWED, Tensor
 from gradtape.ops.values import cast, identity
 
 Method = Callable[..., Any]
 _NUMBERS_AND_LISTS = (int, float, complex, list, tuple, range)
+# Unlike their public twins, these spend no time on making sure that they give tensors.
+_reshape, _swapaxes, _transpose = (
+    IMPLEMENTATIONS[function] for function in (np.reshape, np.swapaxes, np.transpose)
+)
 
 _ARITHMETIC: dict[str, Method] = {
     "add": elementwise.add,
@@ -81,12 +85,12 @@ def _numpy_method(name: str) -> Method:
 
 def reshape(self: Tensor, *shape: Any, order: str = "C") -> Array:
     """The same elements in another shape, given as a tuple or as separate lengths."""
-    return shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+    return _reshape(self, shape[0] if len(shape) == 1 else shape, order)
 
 
 def transpose(self: Tensor, *axes: Any) -> Array:
     """Permute the axes, given as a tuple or one by one; by default, reverse them."""
-    return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+    return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
 def astype(self: Tensor, dtype: Any, *, copy: bool = True) -> Array:
@@ -164,8 +168,8 @@ _METHODS: dict[str, Any] = {
     "read_value": copy,
     "flatten": shapes.ravel,
     "compress": compress,
-    "T": property(shapes.transpose, doc="The tensor with its axes reversed."),
-    "mT": property(lambda self: shapes.swapaxes(self, -1, -2), doc="Each matrix transposed."),
+    "T": property(_transpose, doc="The tensor with its axes reversed."),
+    "mT": property(lambda self: _swapaxes(self, -1, -2), doc="Each matrix transposed."),
     "real": property(elementwise.real),
     "imag": property(elementwise.imag),
     "at": property(Updates, doc="`t.at[i].set(v)` and `t.at[i].add(v)` make changed copies."),

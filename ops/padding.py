@@ -9,7 +9,7 @@ from gradtape.ops.indexing import Piece, along, scatter
 from gradtape.ops.op import Array
 from gradtape.ops.operands import in_dtype
 from gradtape.ops.overrides import Unsupported, implements
-from gradtape.ops.shapes import broadcast_to, concatenate, on_axis, with_length
+from gradtape.ops.shapes import broadcast, broadcast_to, concatenate, on_axis, with_length
 from gradtape.ops.values import operand
 
 _STATISTICS: dict[str, Any] = {
@@ -48,19 +48,21 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
         padded = [sum(pair) + length for pair, length in zip(widths, x.shape, strict=True)]
         return scatter([Piece(x, tuple(inside), ())], tuple(padded))
 
+    is_table = not (setting is None or isinstance(setting, str) or type(setting) in (int, float))
     for axis, pair in enumerate(widths):
         if not any(pair):
             continue
         if x.shape[axis] == 0 and mode != "constant":
             raise ValueError(f"pad cannot extend the empty axis {axis} in the mode {mode!r}.")
-        margins = []
-        for side, width in enumerate(pair):
-            is_one = setting is None or isinstance(setting, str)
-            own = setting if is_one else broadcast_to(setting, (x.ndim, 2))[axis, side]
-            margin = in_dtype(operand(_margin(x, axis, side, width, mode, own)), x.dtype)
-            shape = with_length(x.shape, axis, width)
-            margins.append(margin if margin.shape == shape else broadcast_to(margin, shape))
-        x = concatenate([margins[0], x, margins[1]], axis)
+        parts = [x]
+        for side in filter(pair.__getitem__, (0, 1)):
+            own = broadcast_to(setting, (x.ndim, 2))[axis, side] if is_table else setting
+            margin = in_dtype(operand(_margin(x, axis, side, pair[side], mode, own)), x.dtype)
+            shape = with_length(x.shape, axis, pair[side])
+            parts.insert(
+                2 * side, margin if margin.shape == shape else broadcast(margin, shape=shape)
+            )
+        x = concatenate(parts, axis)
     return x
 
 
@@ -73,9 +75,9 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
     widths = np.asarray(pad_width)
     if widths.dtype.kind not in "iu":
         raise TypeError(f"pad got the widths {pad_width}. They must be integers.")
-    if np.any(widths < 0):
+    if min(widths.flat, default=0) < 0:
         raise ValueError(f"pad got the widths {pad_width}. To shorten an axis, slice it.")
-    return np.broadcast_to(widths, (ndim, 2)).tolist()  # type: ignore[no-any-return]
+    return np.full((ndim, 2), widths).tolist()  # type: ignore[no-any-return]
 
 
 def _margin(x: Array, axis: int, side: int, width: int, mode: str, setting: Any) -> Array:
@@ -84,7 +86,7 @@ def _margin(x: Array, axis: int, side: int, width: int, mode: str, setting: Any)
     if mode == "constant":
         return setting
     if mode in _STATISTICS:
-        count = length if setting is None else round(setting.item())
+        count = length if setting is None else round(operand(setting).item())
         if count < 0:
             raise ValueError(f"pad got the stat_length {count}. It may not be negative.")
         window = slice(max(length - count, 0), None) if side else slice(count)
@@ -95,7 +97,9 @@ def _margin(x: Array, axis: int, side: int, width: int, mode: str, setting: Any)
     if mode == "edge" or (length == 1 and mode != "linear_ramp"):
         return edge
     if mode == "linear_ramp":
-        ramp = np.linspace(setting, np.squeeze(edge, axis), width, False, dtype=x.dtype, axis=axis)
+        ramp = np.linspace(
+            operand(setting), np.squeeze(edge, axis), width, False, dtype=x.dtype, axis=axis
+        )
         return np.flip(ramp, axis) if side else ramp
     places = np.arange(length, length + width) if side else np.arange(-width, 0)
     if mode == "wrap":

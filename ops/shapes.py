@@ -1,6 +1,6 @@
 """Ops that rearrange elements without changing them."""
 
-import math
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,9 @@ NO_BYTES = np.dtype([])  # an array of these has a shape, and takes no memory
 
 def as_shape(shape: Any) -> Shape:
     """An integer, or a sequence of them, as a tuple."""
-    if type(shape) is not int and (isinstance(shape, tuple | list) or np.ndim(shape)):
+    if type(shape) is int:
+        return (shape,)
+    if isinstance(shape, (tuple, list)) or np.ndim(shape):
         return tuple(map(operator.index, shape))
     return (operator.index(shape),)
 
@@ -61,6 +63,12 @@ reshaped = primitive(
 )
 
 
+@functools.lru_cache(1024)
+def _in_full(old: Shape, new: Shape) -> Shape:
+    """NumPy fills in a -1, or explains a mismatch, on an array of zero-byte elements."""
+    return np.empty(old, NO_BYTES).reshape(new).shape
+
+
 @implements(np.reshape)
 def reshape(a: Array, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
     """The same elements in another shape, of which one length may be -1."""
@@ -69,10 +77,7 @@ def reshape(a: Array, /, shape: Any, order: str = "C", *, copy: bool | None = No
         return transpose(reshape(transpose(a), shape[::-1]))
     if order not in ("C", None):
         raise Unsupported(f"order={order!r}, which depends on the layout in memory")
-    if math.prod(shape) != a.size or min(shape, default=0) < 0:
-        # NumPy fills in a -1, or explains the mismatch, on an array of zero-byte elements.
-        shape = np.empty(a.shape, NO_BYTES).reshape(shape).shape
-    return reshaped(a, shape=shape)
+    return reshaped(a, shape=_in_full(a.shape, shape))
 
 
 @implements(np.ravel)
@@ -124,8 +129,8 @@ def transpose(a: Array, axes: Any = None) -> Array:
 def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
     """Exchange two axes."""
     a = op_input(a)
-    order = list(range(a.ndim))
-    first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
+    order = list(range(ndim := a.ndim))
+    first, second = normalize_axis_index(axis1, ndim), normalize_axis_index(axis2, ndim)
     order[first], order[second] = second, first
     return transposed(a, axes=tuple(order))
 
@@ -212,10 +217,10 @@ _stack = primitive(
 
 
 def _parts(arrays: Any, dtype: Any, call: str) -> list[Array]:
-    parts = [in_dtype(op_input(x), dtype) for x in arrays]
+    parts = list(map(op_input, arrays))
     if not parts:
         raise ValueError(f"{call} got no arrays. It needs at least one.")
-    return parts
+    return parts if dtype is None else [in_dtype(x, dtype) for x in parts]
 
 
 @implements(np.concatenate)
@@ -227,10 +232,12 @@ def concatenate(
     parts = _parts(arrays, dtype, "concatenate")
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
-    if len({part.ndim for part in parts}) > 1:
-        shapes = [part.shape for part in parts]
-        raise ValueError(f"concatenate got the shapes {shapes}. Give them equally many axes.")
-    return _concatenate(*parts, axis=normalize_axis_index(axis, parts[0].ndim))
+    ndim = parts[0].ndim
+    for part in parts[1:]:
+        if part.ndim != ndim:
+            shapes = [part.shape for part in parts]
+            raise ValueError(f"concatenate got the shapes {shapes}. Give them equally many axes.")
+    return _concatenate(*parts, axis=normalize_axis_index(axis, ndim))
 
 
 @implements(np.stack)

@@ -8,7 +8,7 @@ import numpy as np
 from gradtape.ops.batching import broadcasting
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.matrices import in_triangle
-from gradtape.ops.op import Array, Shape, same_shape
+from gradtape.ops.op import Array, Shape, accepts_all, same_shape
 
 _ROUNDING = 8  # machine epsilons, within which LAPACK's results cannot be told apart
 
@@ -33,7 +33,10 @@ def gaps(values: Array) -> Array:
 
 def _test(name: str, kernel: Callable[..., Any], ranks: Shape, shape: Any) -> Callable[..., Any]:
     """Define an op that gives booleans, from stacks of vectors (rank 1) and matrices (rank 2)."""
-    return primitive(name, kernel, differentiable=False, batch=broadcasting(*ranks), shape=shape)
+    batch = broadcasting(*ranks)
+    return primitive(
+        name, kernel, differentiable=False, check=accepts_all, batch=batch, shape=shape
+    )
 
 
 def _negligible(x: Array, values: Array) -> Array:

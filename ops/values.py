@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import placement
+from gradtape.ops.buffers import copy_of
 from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.dispatch import from_sequence, holds_tensor, primitive
 from gradtape.ops.escapes import escape_error
@@ -25,7 +26,17 @@ identity = primitive("Identity", unchanged, kind="elementwise", arity=1)
 _stop_gradient = primitive(
     "StopGradient", unchanged, kind="elementwise", arity=1, differentiable=False
 )
-_cast = primitive("Cast", lambda x, dtype: x.astype(dtype, copy=False), kind="elementwise")
+
+
+def _converted(x: Array, dtype: np.dtype[Any]) -> Array:
+    return x.astype(dtype, copy=False)
+
+
+def _large_converted(x: Array, dtype: np.dtype[Any]) -> Array:
+    return copy_of(x, dtype) if x.dtype != dtype and x.flags.forc else _converted(x, dtype)
+
+
+_cast = primitive("Cast", _converted, kind="elementwise", large_kernel=_large_converted)
 
 
 def stop_gradient(x: Array) -> Tensor:
@@ -47,7 +58,7 @@ def operand(x: Any) -> Array:
     """An argument as something with a shape and a dtype: a tensor or an ndarray, with no copy."""
     if isinstance(x, Tensor):
         return x if type(x) in PLAIN_TENSORS else identity(x)  # a variable is read once
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         return from_sequence(x, "A gradtape function")
     return as_numeric(x, "A gradtape function")
 

@@ -74,14 +74,16 @@ class Variable(Tensor):
 
     def assign(self, value: Array) -> "Variable":
         """Take a new value of the same shape and dtype. No gradient flows through this."""
-        snapshot = self._as_snapshot(value)
+        snapshot = self._as_snapshot(self._matching(value, "assign"))
         with self._lock:
-            if self._may_take(snapshot):
-                self._snapshot = snapshot  # swapped, not overwritten: tapes may hold the old value
+            return self._take(snapshot)
+
+    def _take(self, snapshot: Tensor) -> "Variable":
+        if self._may_take(snapshot):
+            self._snapshot = snapshot  # swapped, not overwritten: tapes may hold the old value
         return self
 
     def _as_snapshot(self, value: Array) -> Tensor:
-        value = self._matching(value, "assign")
         return _assigned(placement.placer.beside(value, self) if placement.LEASES else value)  # type: ignore[no-any-return]
 
     def _may_take(self, snapshot: Tensor) -> bool:
@@ -94,14 +96,19 @@ class Variable(Tensor):
     def assign_add(self, step: Array) -> "Variable":
         """Add a number, or a value of the same shape and dtype."""
         with self._lock:
-            return self.assign(self + self._matching(step, "assign_add", or_scalar=True))
+            step = self._matching(step, "assign_add", or_scalar=True)
+            return self._take(self._as_snapshot(self._read() + step))
 
     def assign_sub(self, step: Array) -> "Variable":
         """Subtract a number, or a value of the same shape and dtype."""
         with self._lock:
-            return self.assign(self - self._matching(step, "assign_sub", or_scalar=True))
+            step = self._matching(step, "assign_sub", or_scalar=True)
+            return self._take(self._as_snapshot(self._read() - step))
 
     def _matching(self, value: Any, call: str, or_scalar: bool = False) -> Array:
+        old = self._snapshot
+        if type(value) is Tensor and value.shape == old.shape and value.dtype is old.dtype:
+            return value
         if value is None:
             raise TypeError(
                 f"Variable.{call} got None. If that is a gradient, tape.why_none(target, variable) "
@@ -146,7 +153,7 @@ def assign_together(variables: Iterable[Variable], pairs: Iterable[tuple[Variabl
     """
 
     def assign_all() -> None:
-        snapshots = {variable: variable._as_snapshot(value) for variable, value in pairs}
+        snapshots = {each: each._as_snapshot(each._matching(x, "assign")) for each, x in pairs}
         taken = {each: x for each, x in snapshots.items() if each._may_take(x)}
         swap_in(taken, taken.values())
 

@@ -43,7 +43,9 @@ def any_nan(*values: Array) -> bool:
         if value.nbytes >= buffers.LARGE:
             value = compact(value)
         flat = value.ravel("K")
-        if math.isnan(flat.dot(flat)) if value.dtype.char in "fd" else np.isnan(flat).any():
+        if flat.dtype.kind == "c":
+            flat = flat.view(flat.real.dtype)
+        if math.isnan(flat.dot(flat)) if flat.dtype.char in "fd" else np.isnan(flat).any():
             return True
     return False
 
