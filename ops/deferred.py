@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.ops.listeners import OPEN, Exit, current
 from gradtape.ops.op import Shape
-from gradtape.ops.tensor import Tensor, next_id
+from gradtape.ops.tensor import Tensor, next_id, read_only, wrap
 
 # For each `with` statement, the one deferral that may still have ops to run.
 PENDING: dict[int, weakref.ref[Any]] = {}
@@ -27,8 +28,8 @@ class Place:
 class Deferred(Tensor):
     """A tensor that knows only its shape and dtype so far.
 
-    Asking for its value or its id computes it, and turns it into a plain `Tensor`. So code that
-    has never heard of this class is still right.
+    Asking for its value computes it, and asking for its id turns it into a plain `Tensor` too. So
+    code that has never heard of this class is still right.
     """
 
     __slots__ = ()
@@ -53,7 +54,8 @@ class Deferred(Tensor):
 
     @property
     def _value(self) -> Any:
-        return _computed(self)._value
+        value = _foreseen(self) if _goes_unheard("explicit") else None
+        return _computed(self)._value if value is None else value
 
     @property
     def id(self) -> int:  # type: ignore[override]
@@ -62,11 +64,16 @@ class Deferred(Tensor):
     def _read(self) -> Tensor:
         return _computed(self)
 
+    def _exit(self, call: str, how: Exit) -> Any:
+        value = _foreseen(self) if _goes_unheard(how) else None
+        return Tensor._exit(self, call, how) if value is None else read_only(np.asarray(value))
+
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        return repr(_computed(self))
+        value = _foreseen(self) if _goes_unheard("text") else None
+        return repr(_computed(self) if value is None else wrap(value))
 
     # The slots that the properties hide.
     _final_value: Any = Tensor._value  # type: ignore[misc]
@@ -82,6 +89,17 @@ class Deferred(Tensor):
 def _computed(tensor: Tensor) -> Tensor:
     deferral = tensor._deferral
     return deferral.computed(tensor) if deferral else tensor
+
+
+def _foreseen(tensor: Tensor) -> Any:
+    deferral = tensor._deferral
+    return deferral.foreseen(tensor) if deferral else None
+
+
+def _goes_unheard(how: Exit) -> bool:
+    """Whether no listener cares for such a look at a value. Tapes ignore text and conditions."""
+    stack = current()
+    return not (OPEN or stack.listeners) or (bool(stack.deferral) and how in ("text", "branch"))
 
 
 def catch_up_everywhere() -> None:

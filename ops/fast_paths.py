@@ -10,7 +10,7 @@ import numpy as np
 
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.costs import slow_from
-from gradtape.ops.deferred import PLAIN_TENSORS
+from gradtape.ops.deferred import PLAIN_TENSORS, Deferred
 from gradtape.ops.listeners import OPEN, current
 from gradtape.ops.op import Attrs, Op
 from gradtape.ops.tensor import NO_ID, Tensor, next_id
@@ -49,7 +49,7 @@ def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
             out = deferral.defer(op, (x,), attrs) if type(x) in PLAIN_TENSORS else None
             return apply(op, (x,), attrs) if out is None else out
         if type(x) is not Tensor:
-            if not isinstance(x, Tensor):
+            if type(x) is Deferred or not isinstance(x, Tensor):
                 return apply(op, (x,), attrs)
             x = x._read()
         a = x._value
@@ -90,7 +90,7 @@ def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
             nbytes = a.nbytes
         elif type(x) in SCALARS and isinstance(y, Tensor):
             a, x_id, nbytes = x, NO_ID, 0
-        elif isinstance(x, Tensor) and not x.weak:
+        elif isinstance(x, Tensor) and not x.weak and type(x) is not Deferred:
             return call(x._read(), y)
         elif isinstance(y, Tensor) and _is_tiny_array(x):
             a, x_id, nbytes = x.copy(), NO_ID, x.nbytes
@@ -101,7 +101,7 @@ def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
             nbytes += b.nbytes
         elif type(y) in SCALARS:
             b, y_id = y, NO_ID
-        elif isinstance(y, Tensor) and not y.weak:
+        elif isinstance(y, Tensor) and not y.weak and type(y) is not Deferred:
             y = y._read()
             b, y_id = y._value, y.id
             nbytes += b.nbytes

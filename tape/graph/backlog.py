@@ -32,6 +32,12 @@ class Backlog:
         self.steps: list[Step] = []
         self.operands = Operands()
         self.promised: list[weakref.ref[Deferred]] = []
+        # For `foresight.py`: the values that were computed early, those that Python has seen,
+        # their tensors, and the ending whose program ran for them, with its results.
+        self.foreseen: dict[Place, Any] = {}
+        self.shown: dict[Place, Any] = {}
+        self.held: list[Deferred] = []
+        self.early_run: tuple[Step, list[Any]] | None = None
 
     def waiting(self) -> list[Deferred]:
         """The results that somebody holds, and that have no value yet."""
@@ -47,13 +53,13 @@ class Backlog:
         for x in waiting:  # after an interrupt, the next call carries on here
             twin = self._results[x._place]
             self.operands.known.setdefault(twin.id, x._place)
-            x.become(twin._value, twin.id, twin)
+            x.become(self.shown.get(x._place, twin._value), twin.id, twin)
         self.promised, self._results = [], {}
 
-    def preview(self, tapes: list[Tape], place: Place) -> Tensor:
-        """One result, found with copies of the tapes, so that nothing changes."""
-        job = list(map(_duplicate, tapes)), self.operands.inputs, {place}, ()
-        return (self._results or self._context.copy().run(self._make_calls, *job))[place]
+    def preview(self, tapes: list[Tape], places: set[Place]) -> dict[Place, Tensor]:
+        """Some results, found with copies of the tapes, so that nothing changes."""
+        job = list(map(_duplicate, tapes)), self.operands.inputs, places, ()
+        return self._results or self._context.copy().run(self._make_calls, *job)
 
     def _make_calls(
         self,

@@ -15,6 +15,7 @@ import numpy as np
 
 from gradtape.graph.backlog import Backlog
 from gradtape.graph.ending import Ending
+from gradtape.graph.foresight import foresee
 from gradtape.graph.hot import HEAVIEST, Gradients, is_ordinary
 from gradtape.graph.script import END, GRADIENT, WATCH, Call, Scene, Site, Step, mirrored
 from gradtape.graph.waiting import is_fixed, may_wait, passes_check
@@ -208,7 +209,7 @@ class Deferral:
     def abandon(self, tape: Tape) -> None:
         """A tape's owner has died. Any code may be running just now, so this takes no lock."""
         self._retired.setdefault(tape)
-        tape.deferral = None
+        tape.deferral, self._backlog.held = None, []  # which refer back to this
         if not self._backlog.steps:
             tape.clear()
 
@@ -224,9 +225,17 @@ class Deferral:
         """One of the results, as a plain tensor."""
         if self._lock._is_owned():  # type: ignore[attr-defined]
             # A signal handler has cut into our own work, which must go on undisturbed afterwards.
-            return self._backlog.preview(self._tapes, x._place)
+            return self._backlog.preview(self._tapes, {x._place})[x._place]
         self.catch_up()
         return x
+
+    def foreseen(self, x: Deferred) -> Any:
+        """The value of one of the results, if that can be had while the calls stay put off."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            return None
+        with self._lock:
+            may_go_on = self._step and x._deferral and len(self._retired) < len(self._tapes)
+            return foresee(x, self._step, self._backlog, self._tapes) if may_go_on else None  # type: ignore[arg-type]
 
     def catch_up(self) -> None:
         """Run the ops that were put off, and leave the tapes to themselves."""

@@ -33,13 +33,15 @@ class Ending(Step):
 
         The tapes then have no records. What is returned tells how one of them would be wired.
         """
-        values = hot.hot_tapes.replay(self.structure, backlog.operands.inputs)
+        ending, values = backlog.early_run or (None, None)
+        if ending is not self:
+            values = hot.hot_tapes.replay(self.structure, backlog.operands.inputs)
         if values is None:
             return None
         ids = list(backlog.operands.known)
         for x, value in zip(waiting, values, strict=True):
             ids.append(tensor_id := next_id())
-            x.become(value, tensor_id)
+            x.become(backlog.shown.get(x._place, value), tensor_id)
         return functools.partial(_wiring, self._wirings, self._ids, ids)
 
     def compile(

@@ -19,7 +19,7 @@ def trainer(looks=False):
     def step(labels=LABELS):
         with gt.GradientTape() as tape:
             loss = gt.nn.cross_entropy(gt.nn.sigmoid(X @ w), labels)
-        assert not looks or loss > 0
+            assert not looks or loss.item() > 0
         optimizer.apply_gradients([(tape.gradient(loss, w), w)])
 
     return w, optimizer, step
@@ -36,7 +36,7 @@ def trajectory(looks):
     return seen
 
 
-# A loop that looks at its loss early has code for the backward pass, the sigmoid and the loss.
+# A loop that reads its loss in the block has code for the backward pass, the sigmoid and the loss.
 @pytest.mark.parametrize(("looks", "programs"), [(False, 1), (True, 3)])
 def test_a_hot_loop_follows_a_cold_one(looks, programs, monkeypatch):
     runners, call = set(), Runner.__call__
