@@ -1,6 +1,7 @@
 """Running a compiled function's own Python: under a trace, or eagerly."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -109,7 +110,7 @@ def trace_step(f: Callable[..., Any], call: Call, floats: Sequence[Read]) -> Tra
     numbers = [at for at in call.positions if type(call.leaves[at]) in (int, float)] + places
     mark = random.stream.mark()
     with Transaction() as transaction:  # Ctrl-C during compilation fails the call too
-        first = _Run(f, call)
+        first = _Run(f, call, bool(numbers))
         if first.doubt or not (numbers or first.trace.took_items):
             return first.compiled()
         if not transaction.undo():
@@ -123,7 +124,7 @@ def trace_step(f: Callable[..., Any], call: Call, floats: Sequence[Read]) -> Tra
         pinned, second = numbers, None
         with contextlib.suppress(Exception):
             rewind()
-            second = _Run(f, call, floats, with_numbers=True)
+            second = _Run(f, call, bool(numbers), floats, with_numbers=True)
         # If the witness objects only now, a likeness may have been stored somewhere.
         if second and not second.witness.doubt and second.agrees_with(first):
             pinned = second.numbers_in_guards()
@@ -144,6 +145,7 @@ class _Run:
         self,
         f: Callable[..., Any],
         call: Call,
+        with_route: bool,
         floats: Sequence[Read] = (),
         with_numbers: bool = False,
     ) -> None:
@@ -162,7 +164,7 @@ class _Run:
                 if isinstance(x, Tensor):
                     trace.add_input(x.id, x._value)
             with using(current().plus(trace)):
-                self.result = witness.run(f, args, kwargs)
+                self.result = witness.run(f, args, kwargs, with_route)
             leaves_now, form_now = _unpacked((args, kwargs))
         self._written = [variable._value for variable in trace.writes]
         self.doubt: str | None = witness.doubt or trace.doubt or _objection_to_result(self.result)
@@ -205,21 +207,23 @@ class _Run:
         return all(mine[variable] == theirs[variable] for variable in mine.keys() & theirs.keys())
 
     def agrees_with(self, other: "_Run") -> bool:
-        """Whether this left out no work, and gave the same types and values but for rounding."""
-        if self._array_ops() < other._array_ops():  # as after a test such as type(x) is float
+        """Whether this took the same route, left out no work, and gave the very same results."""
+        if self.witness.route.digest != other.witness.route.digest:  # as after `type(x) is float`
+            return False
+        if other._arithmetic() - self._arithmetic():
             return False
         mine, theirs = [_unpacked((x.for_caller(), x._written)) for x in (self, other)]
-        return mine[1] == theirs[1] and all(map(_alike, mine[0], theirs[0]))
+        return mine[1] == theirs[1] and all(map(_equal, mine[0], theirs[0]))
 
-    def _array_ops(self) -> int:
-        return sum([not any(x.weak for x in node.outputs) for node in self.trace.graph.nodes])
+    def _arithmetic(self) -> Counter[str]:
+        return Counter([node.op.name for node in self.trace.graph.nodes if node.op.differentiable])
 
 
-def _alike(a: Any, b: Any) -> bool:
+def _equal(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or not isinstance(a, Tensor | np.ndarray | np.generic | float):
         return type(a) is type(b) and a == b
     a, b = np.asarray(unwrap(a)), np.asarray(unwrap(b))
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and np.allclose(a, b, 1e-3, equal_nan=True)
+    return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
 
 
 def _unpacked(values: Any) -> tuple[list[Any], list[Any]]:

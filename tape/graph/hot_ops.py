@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.discarded import OBSERVERS
 from gradtape.ops.costs import slow_from
 from gradtape.ops.dispatch import HOT_KERNELS
 from gradtape.ops.float_errors import errors_are_wanted
@@ -108,6 +109,8 @@ class HotOps:
 
     def _is_due(self, form: _Form) -> bool:
         """Count a call. A form is due if two near steps of a hot loop had it, or many calls."""
+        if OBSERVERS.get():  # the two runs of a trace must give the same bits
+            return False
         form.calls_left -= 1
         if self.in_hot_loop:
             if 0 < self._step - form.step <= 4:

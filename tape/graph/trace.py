@@ -166,6 +166,7 @@ class Trace(Listener):
         if not self.varies(tensor):
             return None
         self.took_items = True
+        self.witness.join_route()
         if not self.follows_items:
             return tensor._value.item()
         result = apply(ITEM, (tensor,), {})

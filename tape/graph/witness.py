@@ -21,6 +21,7 @@ import numpy as np
 from gradtape.discarded import OBSERVERS
 from gradtape.gradients.registry import registry
 from gradtape.graph.inspection import IMPURE, OUTSIDE_WORLD, is_trusted, mentions, objection_to
+from gradtape.graph.route import Route
 from gradtape.graph.snapshot import Snapshot
 from gradtape.ops import random
 from gradtape.ops.listeners import current
@@ -40,6 +41,7 @@ class Witness:
 
     def __init__(self, roots: Iterable[tuple[Any, str]]) -> None:
         self.snapshot = Snapshot()
+        self.route = Route()
         self.doubt: str | None = None  # why no graph can stand for the call
         self.watched: set[int] = set()  # the ids of the tensors that a tape was told to watch
         self._examined: set[tuple[types.CodeType, int, int]] = set()
@@ -49,10 +51,11 @@ class Witness:
         for root, label in roots:
             self.snapshot.add(root, label)
 
-    def run(self, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, f: Callable[..., Any], args: Any, kwargs: Any, with_route: bool) -> Any:
         """Make the call, and watch it."""
         numpy_state, outer_hook = _numpy_random_state(), sys.getprofile()
         steps: list[Any] = [sys.getprofile, functools.partial(sys.setprofile, None)]
+        steps.append(functools.partial(sys.settrace, sys.gettrace()))
         steps += [gc.enable] * gc.isenabled()
         # cProfile's hook is an object that cannot be called.
         steps.append(getattr(outer_hook, "enable", functools.partial(sys.setprofile, outer_hook)))
@@ -61,6 +64,8 @@ class Witness:
         try:
             gc.disable()  # a collection runs other people's callbacks, which are not the call's
             OBSERVERS.set((*observers, _look_away_from))
+            if with_route:
+                self.route.begin()
             sys.setprofile(self._on_event)
             result = f(*args, **kwargs)
         finally:
@@ -75,6 +80,17 @@ class Witness:
         if hook != self._on_event:
             self._object("the profile hook that watches it was removed")
         return result
+
+    def join_route(self) -> None:
+        """Note the route from the middle of the call on, if that is not being done already."""
+        if self.route.has_begun:
+            return
+        self.route.begin()
+        frame: Any = sys._getframe()
+        while frame and frame.f_code is not Witness.run.__code__:
+            if not str(frame.f_globals.get("__name__")).startswith("gradtape."):
+                self.route.follow(frame)
+            frame = frame.f_back
 
     def add_rule_of(self, op_name: str) -> None:
         """Note the rules of a user's op, which tapes find in the registry and no code names."""
@@ -125,6 +141,8 @@ class Witness:
     def _on_call(self, frame: types.FrameType, is_ours: bool) -> None:
         """Note whatever the code that is about to run could read."""
         code, snapshot = frame.f_code, self.snapshot
+        if not is_ours:
+            self.route.follow(frame)
         functions = snapshot.functions.get(code, [])
         occasion = code, id(frame.f_globals), len(functions)
         if occasion in self._examined:

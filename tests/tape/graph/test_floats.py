@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import types
 
 import numpy as np
@@ -65,6 +66,9 @@ def test_a_run_that_fails_on_the_stand_in_leaves_the_float_in_place():
     [
         lambda x, rate: x + (rate * x if isinstance(rate, float) else 0),
         lambda x, rate: x + (rate * x if type(rate) in (float, np.float64) else 0),
+        lambda x, rate: x * (min(rate, 0.1) if type(rate) in (float, np.float64) else rate),
+        lambda x, rate: x * (rate if isinstance(rate, gt.Tensor) else min(rate, 0.1)),
+        lambda x, rate: x + rate * (1 + (type(rate) in (float, np.float64))),
         lambda x, rate: x * {0.5: 10.0}.get(rate, 1.0),
     ],
 )
@@ -72,6 +76,19 @@ def test_python_cannot_tell_the_stand_in_to_any_effect(use, kind):
     f = gt.function(lambda x: use(x, rate))
     for rate in map(kind, [1e-5, 2e-5, 3e-5, 4e-5, 0.5]):
         np.testing.assert_array_equal(f(X), use(X, rate))
+
+
+def test_an_argument_or_an_item_cannot_be_told_from_its_stand_in_either():
+    def capped(number):
+        return min(number, 5.0) if type(number) is float else number
+
+    hook = sys.gettrace()
+    of_argument = gt.function(lambda x, rate: x * capped(rate))
+    of_item = gt.function(lambda x: x * (1.0 if type(n := x[0].item()) is float and n > 5 else n))
+    for rate in (1.0, 2.0, 3.0, 9.0):
+        np.testing.assert_array_equal(of_argument(X, rate), X * capped(rate))
+        np.testing.assert_array_equal(of_item(X * rate), X * rate * (1 if rate > 5 else rate))
+    assert sys.gettrace() is hook
 
 
 @pytest.mark.parametrize("kind", [float, np.float64])
