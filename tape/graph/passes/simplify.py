@@ -22,10 +22,7 @@ def simplify(graph: Graph) -> Graph:
     kept = []
     for node in graph.nodes:
         node.inputs = [replaced.get(value, value) for value in node.inputs]
-        if node.op.name in (
-            "CustomGradient",
-            "Recompute",
-        ):  # its rule has been traced, if it was needed
+        if node.op.name in ("CustomGradient", "Recompute"):  # any need of its rule has been traced
             replaced.update(zip(node.outputs, node.inputs[node.attrs["count"] :], strict=True))
             continue
         _read_through(node)
