@@ -106,6 +106,13 @@ def axes_used(entry: Any) -> int:
     return entry.ndim if getattr(entry, "dtype", None) == bool else 1  # noqa: E721
 
 
+def spelt_out(template: Template, ndim: int) -> list[Any]:
+    """The entries of a template, with a slice for each axis that it leaves to `...` or omits."""
+    gap = template.index(...) if ... in template else len(template)
+    rest = [slice(None)] * (ndim - sum(map(axes_used, template)))
+    return [*template[:gap], *rest, *template[gap + 1 :]]
+
+
 def _check_mask(entries: list[Any], position: int, shape: Shape) -> None:
     mask, before = entries[position], entries[:position]
     if any(entry is ... for entry in before):

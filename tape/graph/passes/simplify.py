@@ -38,19 +38,9 @@ def _made_by(value: Value, op_name: str) -> Node | None:
     return value.node if value.node and value.node.op.name == op_name else None
 
 
-def _before_rearranging(value: Value) -> Value:
-    while (
-        value.size and value.node and value.node.op.name in ("BroadcastTo", "Reshape", "Transpose")
-    ):
-        value = value.node.inputs[0]
-    return value
-
-
 def _read_through(node: Node) -> None:
     if node.op.name == "Reshape" and (earlier := _made_by(node.inputs[0], "Reshape")):
         node.inputs = earlier.inputs
-    if node.op.name == "HoldsNaN":  # which does not care how the elements are arranged
-        node.inputs = list(map(_before_rearranging, node.inputs))
     if node.op.kind != "elementwise" or node.op.foreign or len(node.inputs) < 2:
         return
     for i, value in enumerate(node.inputs):
