@@ -54,12 +54,12 @@ def ufunc_dtypes(inputs: Iterable[Any], outputs: int = 1) -> tuple[Any, ...]:
 
 
 def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
-    """The large kernel of a ufunc."""
+    """The large kernel of a ufunc. `out` is in C order, or is one of the inputs."""
     least = 8 * BLOCK if ufunc in _QUICK else BLOCK // 2
 
-    def kernel(*inputs: Array) -> Array:
+    def kernel(*inputs: Array, out: Array = None) -> Array:
         dtype = ufunc.resolve_dtypes(ufunc_dtypes(inputs))[-1]
-        result = buffers.empty(np.broadcast(*inputs).shape, dtype)
+        result = buffers.empty(np.broadcast(*inputs).shape, dtype) if out is None else out
         if result.size < 4 * least or dtype == np.bool_:
             return ufunc(*inputs, out=result)
         size = max(least, min(math.ceil(result.size / _SHARES), 4 * BLOCK))

@@ -26,7 +26,8 @@ class Op:
     name: str
     kernel: Callable[..., Any]
     kind: Kind = "other"
-    # The same values as `kernel`, by a route that only pays on large arrays.
+    # The same values as `kernel`, by a route that only pays on large arrays. That of a
+    # ufunc takes `out`.
     large_kernel: Callable[..., Any] | None = None
     # False where no gradient ever flows, as through a comparison. Tapes do not record these.
     differentiable: bool = True

@@ -26,10 +26,10 @@ def _define(name: str) -> None:
     ufunc = getattr(special, name)
     on_all_cores = pooled(ufunc)
 
-    def large_kernel(*inputs: Array) -> Array:
+    def large_kernel(*inputs: Array, out: Array = None) -> Array:
         # Other threads would not know of the caller's `special.errstate`.
         is_quiet = all(how == "ignore" for of, how in special.geterr().items() if of != "memory")
-        return (on_all_cores if is_quiet else ufunc)(*inputs)
+        return (on_all_cores if is_quiet else ufunc)(*inputs, out=out)
 
     ufunc_op(f"special.{name}", ufunc, large_kernel=large_kernel)
 

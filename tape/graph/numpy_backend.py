@@ -13,13 +13,7 @@ from gradtape.ops.buffers import LARGE
 from gradtape.ops.op import Op
 
 _SYMBOLS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
-_IN_PLACE = {
-    operator.add: np.add,
-    operator.sub: np.subtract,
-    operator.mul: np.multiply,
-    operator.truediv: np.divide,
-    operator.neg: np.negative,
-}
+_OPERATORS = {*_SYMBOLS, operator.neg}  # which stand for ufuncs
 _TINY = 256  # bytes; a smaller array is not worth a line that releases it
 _PLAIN_TEXT = re.compile(r"([-\d ,()]|True|False|None|slice|Ellipsis)*")
 
@@ -78,13 +72,13 @@ class Writer:
     def _call(self, node: Node) -> str:
         op, arguments = node.op, list(map(self._name, node.inputs))
         kernel, result = op.kernel, node.outputs[0]
-        if op.large_kernel and max([x.nbytes for x in node.inputs], default=0) >= LARGE:
-            spare = [x for x in node.inputs if self._can_overwrite(x, node)]
+        if op.large_kernel and takes_large_kernel(node):
+            kernel, spare = (
+                op.large_kernel,
+                [x for x in node.inputs if self._can_overwrite(x, node)],
+            )
             if spare and _takes_out(node) and not node.attrs:
-                kernel = _IN_PLACE.get(kernel, kernel)
                 arguments.append(f"out={self._name(spare[0])}")
-            else:
-                kernel = op.large_kernel
         elif kernel in _SYMBOLS and not (result.dtype.kind == "c" and not result.shape):
             return f" {_SYMBOLS[kernel]} ".join(arguments)
         for name, setting in node.attrs.items():
@@ -134,6 +128,11 @@ class Writer:
         return self._globals[id(thing)]
 
 
+def takes_large_kernel(node: Node) -> bool:
+    """Whether a node's op has a large kernel, and its inputs are large enough for that."""
+    return bool(node.op.large_kernel) and any([x.nbytes >= LARGE for x in node.inputs])
+
+
 def _makes_new_array(node: Node) -> bool:
     """Whether the node is a ufunc or a product, whose one result shares memory with nothing."""
     is_product = node.op.kind == "multilinear" and not node.op.foreign
@@ -143,7 +142,7 @@ def _makes_new_array(node: Node) -> bool:
 def _takes_out(node: Node) -> bool:
     """Whether the node is a ufunc with one result, which it can write anywhere."""
     kernel = node.op.kernel
-    return len(node.outputs) == 1 and (isinstance(kernel, np.ufunc) or kernel in _IN_PLACE)
+    return len(node.outputs) == 1 and (isinstance(kernel, np.ufunc) or kernel in _OPERATORS)
 
 
 def _shape_may_vary(node: Node) -> bool:

@@ -48,7 +48,7 @@ def test_it_follows_the_path_that_copies_for_any_gradient(is_native):
             optimizer.apply_gradients(zip(gradients, variables, strict=True))
         found.append([variables, [list(each.values()) for each in optimizer.slots.values()]])
         if type(optimizer) is not Copying:
-            assert sum(map(bool, optimizer._in_place._kernels.values())) == 4 * is_native
+            assert sum(map(bool, optimizer._in_place._kernels.values())) == 5 * is_native
     assert_close(*found, rtol=1e-13)
 
 

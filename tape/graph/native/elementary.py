@@ -29,10 +29,14 @@ def _series(x: Lanes, coefficients: Sequence[float]) -> Lanes:
     return total
 
 
+def _shifter(x: Lanes, bias: int) -> Lanes:
+    """Adding this rounds to a whole number, and leaves that plus the bias in the low bits."""
+    return x.match(1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias)
+
+
 def _reduced(x: Lanes, period: Fraction, parts: int, bias: int = 0) -> tuple[Lanes, Lanes]:
     """For x = n * period + r with the smallest r: an integer whose low bits are n + bias, and r."""
-    # Adding this constant rounds to a whole number, and leaves that number in the low bits.
-    shifter = x.match(1.5 * 2.0 ** np.finfo(x.dtype).nmant + bias)
+    shifter = _shifter(x, bias)
     shifted = x.times_plus(float(1 / period), shifter)
     n, left = shifted - shifter, period
     for _ in range(parts):  # the period has more digits than one float holds
@@ -65,23 +69,42 @@ def exp(x: Lanes) -> Lanes:
     return vanishes.select(0, first.times_plus(p, first) * second)
 
 
-def _moderate_expm1(x: Lanes) -> Lanes:
-    n, p = _exp_parts(x, factors=1)
+def _less_one(n: Lanes, p: Lanes) -> Lanes:
+    """`exp(x) - 1` from the parts of a moderate `exp(x)`."""
     scale = _as_exponent(n)
     return scale.times_plus(p, scale - 1)
 
 
 def expm1(x: Lanes) -> Lanes:
     """`exp(x) - 1`, accurate near 0."""
-    result = _moderate_expm1((x < -50).select(-50, x))
+    result = _less_one(*_exp_parts((x < -50).select(-50, x), factors=1))
     return x.code.rarely(x > 50, x.equals(0).select(x, result), lambda: exp(x))
+
+
+def _growth(x: Lanes) -> tuple[Lanes, Lanes]:
+    """For exp(2 * abs(x)) = (g + 1) * 2**k, with k > 0 only where g is huge: g and k.
+
+    It is most of the work of tanh and of its slope, and LLVM does it once where both are wanted.
+    """
+    info, size = np.finfo(x.dtype), 2 * abs(x)
+    top = (info.nmant - info.minexp + 4) * math.log(2)  # beyond which the slope is 0
+    n, p = _exp_parts((size > top).select(top, size), factors=1)
+    most = _shifter(x, bias=info.maxexp - 1 + 60)
+    kept = (n.as_bits() < most).select(n.as_bits(), most).as_bits()
+    return _less_one(kept, p), n - kept
 
 
 def tanh(x: Lanes) -> Lanes:
     """The hyperbolic tangent."""
-    size = abs(x)
-    grown = _moderate_expm1(2 * (size > 20).select(20, size))
+    grown, _ = _growth(x)
     return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def sech_squared(x: Lanes) -> Lanes:
+    """The slope of tanh, accurate in the tails."""
+    grown, k = _growth(x)
+    four = _as_exponent(np.finfo(x.dtype).maxexp + 1 - k)  # over 2**k
+    return (grown + 1) / ((grown + 2) * (grown + 2)) * four
 
 
 def cosh(x: Lanes) -> Lanes:

@@ -166,8 +166,7 @@ def _drifts(total: Operand, task: Shape) -> bool:
 
 def _as_one_row(view: View) -> View:
     itemsize = view.dtype.itemsize
-    size = math.prod([n for n, stride in zip(view.shape, view.strides, strict=True) if stride])
-    return view._replace(shape=(1, size), strides=(0, itemsize))
+    return view._replace(shape=(1, view.nbytes // itemsize), strides=(0, itemsize))
 
 
 def _partial_totals(result: View, total: Operand, parts: int, widen: bool) -> tuple[View, Operand]:

@@ -54,6 +54,7 @@ INSTRUCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "Cos": ("f", elementary.cos),
     "Tanh": ("f", elementary.tanh),
     "Cosh": ("f", elementary.cosh),
+    "SechSquared": ("f", elementary.sech_squared),
     "Less": ("if", operator.lt),
     "LessEqual": ("if", operator.le),
     "Greater": ("if", operator.gt),
@@ -81,7 +82,9 @@ REDUCTIONS = {
     "All": "LogicalAnd",
 }
 
-COSTLY = {"Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tanh", "Cosh", "Sqrt", "Divide", "Power"}
+# The steps of these mostly wait for each other.
+CHAINS = {"Exp", "Expm1", "Tanh", "Cosh", "SechSquared"}
+COSTLY = {*CHAINS, "Log", "Log1p", "Sin", "Cos", "Sqrt", "Divide", "Power"}
 _TESTS = {
     "Less",
     "LessEqual",

@@ -193,7 +193,7 @@ class Code:
         count: int,
         mask: "Vector | None" = None,
     ) -> "Vector":
-        """Read `count` elements that are `stride` bytes apart. Other lanes are never read."""
+        """Read `count` elements that are `stride` bytes apart. Nothing beyond them is read."""
         element = "i8" if dtype == BOOL else TYPES[dtype]
         count = lanes if mask else 1 if stride == 0 else count
         kind = f"<{count} x {element}>"
@@ -216,6 +216,15 @@ class Code:
             )
         elif count == 1 or stride == dtype.itemsize:
             value = self.emit(f"load {kind}, ptr {pointer}, align 1")
+        elif abs(stride) in (dtype.itemsize, 2 * dtype.itemsize):
+            # Two vectors cover the first element to the last, and a shuffle picks from them.
+            step = abs(stride) // dtype.itemsize
+            low = self.advance(pointer, count - 1, min(stride, 0))
+            high = self.advance(low, count - 1, abs(stride) - dtype.itemsize)
+            a, b = (self.emit(f"load {kind}, ptr {x}, align 1") for x in (low, high))
+            order = [i + (i >= count) for i in range(0, step * count, step)]
+            picks = _picks(order if stride > 0 else order[::-1])
+            value = self.emit(f"shufflevector {kind} {a}, {kind} {b}, {picks}")
         else:
             value = "poison"
             for lane in range(count):
@@ -238,6 +247,10 @@ class Code:
         if value.dtype == BOOL:
             text = f"<{count} x i8> {self.emit(f'zext {text} to <{count} x i8>')}"
         self.lines.append(f"store {text}, ptr {pointer}, align 1")
+
+
+def _picks(order: Sequence[int]) -> str:
+    return f"<{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
 
 
 def _suffix(dtype: DType, lanes: int) -> str:
@@ -325,8 +338,8 @@ class Vector:
         """The lanes at these positions. Those of another vector count on from this one's."""
         if list(order) == list(range(self.lanes)):
             return self
-        picks = f"<{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
-        result = self.code.emit(f"shufflevector {self}, {other or f'{self.type} poison'}, {picks}")
+        second = other or f"{self.type} poison"
+        result = self.code.emit(f"shufflevector {self}, {second}, {_picks(order)}")
         return Vector(self.code, result, self.dtype, len(order))
 
     def as_bits(self) -> "Vector":

@@ -39,6 +39,12 @@ class View(NamedTuple):
         return cls(buffer, dtype, shape, contiguous(shape, dtype.itemsize))
 
     @property
+    def nbytes(self) -> int:
+        """The size of its elements, with those that a broadcast repeats counted once."""
+        lengths = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride]
+        return math.prod(lengths) * self.dtype.itemsize
+
+    @property
     def is_contiguous(self) -> bool:
         """Whether the elements lie in C order, with no gaps."""
         steps = zip(

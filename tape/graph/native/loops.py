@@ -4,13 +4,14 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from gradtape.graph.native.instructions import input_dtypes, neutral, vector_code
+from gradtape.graph.native.instructions import CHAINS, input_dtypes, neutral, vector_code
 from gradtape.graph.native.ir import BOOL, INT32, INT64, Code, DType, Vector
 from gradtape.graph.native.layout import ceil_div
 from gradtape.graph.native.machine import VECTOR_BYTES
 from gradtape.ops.op import Shape
 
 _UNCACHED = 2**18  # elements, from which a loop's arrays come from far away
+_LONG_ROW, _WORTH_MORE_CODE = 256, 2**15  # elements
 _AHEAD = 1536  # bytes to ask for early; the processor by itself stops at the end of each page
 
 
@@ -55,10 +56,24 @@ class LoopKernel(NamedTuple):
             [x.dtype.itemsize for x in self.operands]
             + [x.dtype.itemsize for x in self.body if x.name != "constant"]
         )
-        # The steps of an exp wait for each other, so there is time for a second vector beside it.
-        has_time = len(self.body) < 40 and any(x.name in ("Exp", "Tanh") for x in self.body)
-        vectors = 2 if has_time and not any(write.reduces for write in self.writes) else 1
-        return min(vectors * VECTOR_BYTES // max(widest, 4), 1 << (self.shape[-1] - 1).bit_length())
+        lanes = self._vectors * VECTOR_BYTES // max(widest, 4)
+        return min(lanes, 1 << (self.shape[-1] - 1).bit_length())
+
+    @property
+    def _vectors(self) -> int:
+        """The steps of an exp or a total wait for each other, so several go side by side."""
+        is_chain = len(self.body) < 40 and any(x.name in CHAINS for x in self.body)
+        is_total = len(self.body) < 8 and any(
+            self._is_along(x) and self.operands[x.operand].dtype.kind == "f" for x in self.writes
+        )
+        is_large = self.shape[-1] >= _LONG_ROW and math.prod(self.shape) >= _WORTH_MORE_CODE
+        if is_large and (is_chain or is_total):
+            return 2 if VECTOR_BYTES > 32 else 4
+        return 2 if is_chain and not any(write.reduces for write in self.writes) else 1
+
+    def _is_along(self, write: Write) -> bool:
+        """Whether this is a reduction along the row, which stays in registers until its end."""
+        return write.reduces and not self.operands[write.operand].strides[-1]
 
     def write(self, code: Code) -> None:
         """Write the kernel's code."""
@@ -115,8 +130,7 @@ class LoopKernel(NamedTuple):
         self, code: Code, pointers: list[str], indices: list[Any], start: Any, stop: Any
     ) -> None:
         lanes, length = self.lanes, self.shape[-1]
-        # Reductions along the row stay in registers until its end.
-        along = [w for w in self.writes if w.reduces and not self.operands[w.operand].strides[-1]]
+        along = list(filter(self._is_along, self.writes))
         totals = []
         for write in along:
             dtype = self.operands[write.operand].dtype

@@ -11,7 +11,7 @@ import numpy as np
 from gradtape.graph.graph import Graph, Node, Value
 from gradtape.graph.native import rewrites
 from gradtape.graph.native.instructions import is_native, working_dtype
-from gradtape.graph.native.ordering import hoist, postpone
+from gradtape.graph.native.ordering import hoist, postpone, search_at_once
 from gradtape.graph.native.schedule import moves_data
 from gradtape.graph.native.shared_products import merge_products
 from gradtape.graph.passes import optimize
@@ -31,7 +31,7 @@ def lower(graph: Graph) -> Graph:
     lowered.outputs = _copy_into(
         lowered, Graph(graph.inputs, graph.nodes, graph.results), graph.inputs, expansions
     )
-    return postpone(optimize(lowered) if any(expansions.values()) else lowered)
+    return postpone(search_at_once(optimize(lowered) if any(expansions.values()) else lowered))
 
 
 def _copy_into(

@@ -1,4 +1,4 @@
-"""Two changes to the order of nodes, so that more of them fall into the same loop."""
+"""Changes to the order of nodes, so that more of them fall into the same loop."""
 
 from collections import defaultdict
 
@@ -16,15 +16,27 @@ def hoist(graph: Graph) -> Graph:
         for x in node.inputs:
             readers[x].append(node)
     results = set(graph.results)
-    followers: dict[Node, Node] = {}
+    followers: dict[Node, list[Node]] = {}
     for x, nodes in readers.items():
         if len(nodes) == 2 and x.node and x not in results and all(map(_is_simple, nodes)):
-            followers[nodes[0]] = nodes[1]
-    moved, nodes = set(followers.values()), []
+            followers[nodes[0]] = nodes[1:]
+    return _moved_up(graph, followers)
+
+
+def search_at_once(graph: Graph) -> Graph:
+    """The graph with each search for a NaN moved up into the loop that computes the value."""
+    followers: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        if node not in moved:
-            nodes += [node, followers[node]] if node in followers else [node]
-    return graph.rewritten(nodes, {})
+        if node.op.name == "Any" and (test := node.inputs[0].node) and test.op.name == "IsNan":
+            maker = test.inputs[0].node
+            if maker and maker.op.kind == "elementwise" and maker not in followers:
+                followers[maker] = [test, node]
+    return _moved_up(graph, followers)
+
+
+def _moved_up(graph: Graph, followers: dict[Node, list[Node]]) -> Graph:
+    nodes = [each for node in graph.nodes for each in (node, *followers.get(node, ()))]
+    return graph.rewritten(list(dict.fromkeys(nodes)), {})
 
 
 def _is_simple(node: Node) -> bool:

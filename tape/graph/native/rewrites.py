@@ -6,7 +6,7 @@ Each has its op's signature and runs on tensors. One that does not apply returns
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ import numpy as np
 from gradtape.graph.native import products
 from gradtape.graph.native.extra_ops import ADD_ROWS, PLACE, TAKE_ROWS
 from gradtape.ops.dispatch import apply
-from gradtape.ops.index import ARRAY
-from gradtape.ops.indexing import scatter, split_pieces
+from gradtape.ops.index import ARRAY, selected_shape, spelt_out
+from gradtape.ops.index_kernels import positions
+from gradtape.ops.indexing import Piece, scatter, split_pieces
 from gradtape.ops.listeners import current
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.reductions import reduced_shape
@@ -26,34 +27,69 @@ _FEW_PIECES = 8
 _SMALL = 4096  # elements, below which extra passes cost less than a call of NumPy
 
 
-def _checked_rows(indices: Array, count: int) -> Array:
-    indices = indices.reshape(-1).astype(np.int64)
+def _checked(indices: Array, count: int) -> Array:
+    indices = indices.astype(np.int64)
     _require((indices >= -count) & (indices < count))
     return np.where(indices < 0, indices + count, indices)
 
 
+def _as_rows(shape: Shape, index: Any, arrays: Sequence[Array]) -> tuple[Array, Shape]:
+    """The rows that an index with arrays selects, and the shape of the table that they are in.
+
+    A row is made of the last axes, which the index keeps whole. It may be a single element.
+    """
+    entries, outer = spelt_out(index, len(shape)), shape
+    while entries[-1] == slice(None):
+        entries, outer = entries[:-1], outer[:-1]
+    while index[-1] in (slice(None), ...):
+        index = index[:-1]
+    # NumPy says where the rows would be if each array held one zero, and where their axes go.
+    origins = positions(outer, index, [np.zeros(1, np.intp)] * len(arrays))
+    doubled = selected_shape(outer, *[(2,)] * len(arrays), index=index)
+    at = list(map(operator.eq, origins.shape, doubled)).index(False)
+    rank, after = max([x.ndim for x in arrays]), origins.shape[at + 1 :]
+    rows = origins.reshape(origins.shape[:at] + (1,) * rank + after)
+    axes = [i for i, x in enumerate([x for x in entries if x is not None]) if x is ARRAY]
+    for axis, x in zip(axes, arrays, strict=True):
+        steps = _checked(x.reshape(x.shape + (1,) * len(after)), outer[axis])
+        rows = steps * math.prod(outer[axis + 1 :]) + rows
+    return rows.reshape(-1), (math.prod(outer), math.prod(shape[len(outer) :]))
+
+
+def _has_rows(index: Any) -> bool:
+    return ARRAY in index and bool not in map(type, index)
+
+
 def _get_rows(x: Array, *arrays: Array, index: Any) -> Array:
-    if index != (ARRAY,):
+    shape = selected_shape(x.shape, *[each.shape for each in arrays], index=index)
+    # The table may be a copy, which a few elements of a large array would not pay for.
+    is_sparse = index != (ARRAY,) and x.size > _SMALL + 32 * math.prod(shape)
+    if is_sparse or not _has_rows(index):
         return None
-    rows = apply(TAKE_ROWS, (x.reshape(len(x), -1), _checked_rows(arrays[0], len(x))), {})
-    return rows.reshape(arrays[0].shape + x.shape[1:])
+    rows, table = _as_rows(x.shape, index, arrays)
+    return apply(TAKE_ROWS, (x.reshape(table), rows), {}).reshape(shape)
+
+
+def _add_rows(piece: Piece, shape: Shape) -> Array:
+    values, index, arrays = piece
+    terms = math.prod(np.broadcast_shapes(*[x.shape for x in arrays]))
+    drifts = values.dtype == np.float32 and terms > _FLOAT32_ROWS
+    if drifts and math.prod(shape) > 2 * values.size:  # NumPy widens only the rows that occur
+        return None
+    rows, table = _as_rows(shape, index, arrays)
+    addends = values.astype(np.float64 if drifts else values.dtype).reshape(-1, table[1])
+    return apply(ADD_ROWS, (addends, rows), {"shape": table}).astype(values.dtype).reshape(shape)
 
 
 def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
     pieces = list(split_pieces(inputs, indices))
     if not shape or inputs[0].dtype.kind != "f":
         return None
-    if indices == ((ARRAY,),) and (
-        inputs[1].size <= _FLOAT32_ROWS or inputs[0].dtype == np.float64
-    ):
-        values, rows = inputs[0].reshape(inputs[1].size, -1), _checked_rows(inputs[1], shape[0])
-        return apply(ADD_ROWS, (values, rows), {"shape": (shape[0], values.shape[1])}).reshape(
-            shape
-        )
-
-    has_rows = (ARRAY,) in indices
-    if has_rows and 1 < len(pieces) <= _FEW_PIECES and math.prod(shape) <= _SMALL:
-        return functools.reduce(operator.add, [scatter([piece], shape) for piece in pieces])
+    if any(map(_has_rows, indices)):
+        if len(pieces) == 1:
+            return _add_rows(pieces[0], shape)
+        if len(pieces) <= _FEW_PIECES and math.prod(shape) <= _SMALL:
+            return functools.reduce(operator.add, [scatter([piece], shape) for piece in pieces])
 
     blocks = [(_block(index, shape), values) for values, index, _ in pieces]
     if any(ranges is None for ranges, _ in blocks):
@@ -78,11 +114,7 @@ def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
 
 def _block(template: Any, shape: Shape) -> Any:
     """The range that an index selects along each axis, or None unless it selects a solid block."""
-    index = [entry for entry in template if entry is not None]
-    if ... in index:
-        gap = index.index(...)
-        index[gap : gap + 1] = [slice(None)] * (len(shape) - len(index) + 1)
-    index += [slice(None)] * (len(shape) - len(index))
+    index = [entry for entry in spelt_out(template, len(shape)) if entry is not None]
     if not all(type(x) is int or (type(x) is slice and x.step in (None, 1)) for x in index):
         return None
     ranges = [range(n)[entry] for n, entry in zip(shape, index, strict=True)]

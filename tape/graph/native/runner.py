@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtape.graph.graph import Graph, Mismatch, Node, Value, expect
+from gradtape.graph.graph import Graph, Mismatch, Value, expect
 from gradtape.graph.native import runtime
 from gradtape.graph.native.fusion import Launch
 from gradtape.graph.native.layout import Buffer, View, contiguous
@@ -26,6 +26,7 @@ from gradtape.ops.dispatch import run_kernel
 from gradtape.ops.matmul import matmul_into
 
 _WORTH_WAKING = 8  # pieces of work that other threads could take
+_WORTH_SPREADING = 2**19  # bytes; more than that moves faster through the caches of several cores
 _CALL = 5000  # bytes that can be copied in the time of one small NumPy call
 _COPIED = 4096  # bytes; a smaller result that is not in C order is copied out of the arena
 _PLACE_BYTES = 16  # an operand's slot and offset
@@ -81,8 +82,7 @@ class Runner:
         self._arena_size = plan_arena(schedule.steps, lasting, first_output)
         self._forms = forms_table(self._bound, {i + 1 for i, dtype in numbers if dtype.kind == "f"})
         self._plan = self._link(schedule.steps)
-        pieces = [step.tasks // step.grain for step in schedule.steps if type(step) is Launch]
-        self._parallel = sum(pieces) - len(pieces) >= _WORTH_WAKING
+        self._parallel = _is_worth_waking(schedule.steps)
         self._sharing = Sharing()
         self.calls_numpy = any(type(step) is Outside for step in self._plan)
         self._idle = _PerThread()
@@ -209,9 +209,9 @@ class Runner:
     def _alternate(self, space: Workspace, arrays: tuple[Any, ...], job: int | None) -> None:
         for step in self._plan:
             if isinstance(step, Outside):
-                if job and step.node.op.name == "MatMul":
+                if job and step.wants_cores:
                     runtime.workers.rest()
-                _call_kernel(step.node, [space.array(view, arrays) for view in step.views])
+                _call_kernel(step, [space.array(view, arrays) for view in step.views])
             else:
                 if job and step.parallel:
                     runtime.workers.wake()
@@ -222,7 +222,7 @@ def _input_view(value: Value, example: Any) -> View:
     """An input is read where it lies, so the code is fitted to the layout of the example."""
     dtype = np.dtype(value.dtype.char)
     strides = example.strides if value.shape else ()
-    if not value.size or any(n < 0 or n % dtype.itemsize for n in strides):
+    if not value.size or any(n % dtype.itemsize for n in strides):
         strides = contiguous(value.shape, dtype.itemsize)
     return View(Buffer(0), dtype, value.shape, strides)
 
@@ -231,6 +231,14 @@ def _fills_own_buffer(view: View) -> bool:
     return (
         view.buffer.slot == 0 and view.buffer.nbytes == math.prod(view.shape) * view.dtype.itemsize
     )
+
+
+def _is_worth_waking(steps: list[Launch | Outside]) -> bool:
+    """Whether other threads could take over enough arithmetic, or enough traffic with memory."""
+    shared = [step for step in steps if type(step) is Launch and step.tasks > step.grain]
+    pieces = sum([step.tasks // step.grain - 1 for step in shared])
+    nbytes = sum([view.nbytes for step in shared for view in step.views])
+    return pieces >= _WORTH_WAKING or nbytes >= _WORTH_SPREADING
 
 
 def _pays(graph: Graph, steps: list[Launch | Outside]) -> bool:
@@ -244,7 +252,8 @@ def _pays(graph: Graph, steps: list[Launch | Outside]) -> bool:
     return _CALL * (len(graph.nodes) - len(outside)) + fused // 2 >= loss
 
 
-def _call_kernel(node: Node, arrays: list[Any]) -> None:
+def _call_kernel(step: Outside, arrays: list[Any]) -> None:
+    node = step.node
     inputs = [
         array if not x.weak else array.item() if x.constant is None else x.constant
         for x, array in zip(node.inputs, arrays, strict=False)
@@ -254,6 +263,8 @@ def _call_kernel(node: Node, arrays: list[Any]) -> None:
         inputs = [x.copy() if type(x) is np.ndarray else x for x in inputs]
     if node.op.name == "MatMul":
         matmul_into(*inputs, *outputs)
+    elif isinstance(node.op.kernel, np.ufunc) and node.op.large_kernel and step.wants_cores:
+        node.op.large_kernel(*inputs, out=outputs[0])
     elif isinstance(node.op.kernel, np.ufunc):
         node.op.kernel(*inputs, out=tuple(outputs))
     else:

@@ -282,7 +282,7 @@ class Workers:
         helpers.call(self._look_for_work)
 
     def rest(self) -> None:
-        """Send the workers to sleep now, because BLAS is about to use the cores."""
+        """Stop the workers now, because BLAS or a large kernel is about to use the cores."""
         self._memory[4] = 0
 
 

@@ -19,6 +19,7 @@ from gradtape.graph.native.placing import JOINS, chosen_places, part_indices
 from gradtape.graph.native.recomputing import recomputed_values
 from gradtape.graph.native.rows import RowsKernel
 from gradtape.graph.native.tiling import contraction, is_long
+from gradtape.graph.numpy_backend import takes_large_kernel
 from gradtape.ops.convolution import window_strides
 from gradtape.ops.index import ARRAY
 from gradtape.ops.op import Shape
@@ -37,6 +38,7 @@ class Outside(NamedTuple):
 
     node: Node
     views: list[View]  # of its inputs, then its outputs
+    wants_cores: bool  # it has a large kernel, and inputs that are large enough for it
 
 
 def moves_data(node: Node) -> bool:
@@ -218,7 +220,7 @@ class Schedule:
                     self._close(home.shape)
         for i, part in parts.items():
             loop, (argument,) = self._join(part.shape, [node.inputs[i]])
-            loop.store(argument, part, "Add" if name == "Scatter" else "")
+            loop.store(argument, part, "Add" if name == "Scatter" and i else "")
             self._close(part.shape)
 
     def _fill_with_zeros(self, view: View) -> None:
@@ -238,7 +240,7 @@ class Schedule:
         table, chosen = (result, data) if adds else (data, result)
         (rows, width), (count,) = table.shape, indices.shape
         kernel = RowsKernel(data.dtype, rows, table.strides, width, count, adds)
-        self._steps.append(Launch(kernel, [table, indices, chosen]))
+        self._steps.append(Launch(kernel, [table, indices, chosen], kernel.tasks))
 
     def _contract(self, node: Node) -> None:
         a, b = map(self._in_memory, node.inputs)
@@ -261,4 +263,4 @@ class Schedule:
         inputs = list(map(self._in_memory, node.inputs))
         outputs = [View.fresh(x.shape, x.dtype) for x in node.outputs]
         self._views.update(zip(node.outputs, outputs, strict=True))
-        self._steps.append(Outside(node, inputs + outputs))
+        self._steps.append(Outside(node, inputs + outputs, takes_large_kernel(node)))

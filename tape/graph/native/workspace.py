@@ -69,7 +69,10 @@ class Workspace:
         if as_number:
             return lambda _: array.item()
         if (stored := compact(array)).size < array.size:
-            return lambda _: np.broadcast_to(stored.copy(), array.shape)
+            # As `np.broadcast_to` of a copy, in a tenth of the time.
+            form = array.shape, array.dtype
+            strides = np.broadcast_to(stored.copy(), array.shape).strides
+            return lambda _: np.ndarray(*form, stored.tobytes(), 0, strides)
         return lambda _: array.copy()
 
     def array(self, view: View, arrays: tuple[Any, ...]) -> Any:
@@ -92,8 +95,15 @@ def _in_slot(view: View, arrays: tuple[Any, ...]) -> Any:
         return whole
     if whole.flags.c_contiguous:
         return _within(whole, view, 0)
-    extent = sum((n - 1) * stride for n, stride in zip(whole.shape, whole.strides, strict=True))
-    return _within(as_strided(whole, (extent // whole.itemsize + 1,), (whole.itemsize,)), view, 0)
+    before, nbytes = _extent(whole)
+    rising = whole[tuple([slice(None, None, -1 if stride < 0 else 1) for stride in whole.strides])]
+    return _within(as_strided(rising, (nbytes // whole.itemsize,), (whole.itemsize,)), view, before)
+
+
+def _extent(array: Any) -> tuple[int, int]:
+    """How many bytes of an array or a view lie before its first element, and how many it spans."""
+    ends = [max(n - 1, 0) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    return -sum([end for end in ends if end < 0]), sum(map(abs, ends)) + array.dtype.itemsize
 
 
 def forms_table(views: list[View], floats: Container[int]) -> Any:
@@ -123,10 +133,8 @@ def array_like(array: Any, view: View) -> Any:
         return array
     if _overlaps(view):
         raise Mismatch("an input is no longer a broadcast or a sliding window")
-    extent = sum(max(n - 1, 0) * stride for n, stride in zip(view.shape, view.strides, strict=True))
-    copy = np.ndarray(
-        view.shape, view.dtype, np.empty(extent + view.dtype.itemsize, np.uint8), 0, view.strides
-    )
+    before, nbytes = _extent(view)
+    copy = np.ndarray(view.shape, view.dtype, np.empty(nbytes, np.uint8), before, view.strides)
     copy[...] = array
     return copy
 
@@ -134,7 +142,7 @@ def array_like(array: Any, view: View) -> Any:
 def _overlaps(view: View) -> bool:
     """Whether two elements may share memory, so that not every array can have this layout."""
     extent = view.dtype.itemsize
-    for stride, length in sorted(zip(view.strides, view.shape, strict=True)):
+    for stride, length in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
         if length > 1 and stride < extent:
             return 0 not in view.shape
         extent += stride * (length - 1)

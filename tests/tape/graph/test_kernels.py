@@ -7,6 +7,7 @@ import pytest
 from replays import (
     assert_matches,
     assert_replays,
+    eagerly,
     laid_out,
     replayed,
     whole_numbers,
@@ -15,6 +16,7 @@ from replays import (
 from rough_programs import pick
 
 import gradtape as gt
+from gradtape.graph.native import runner
 
 SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5]
 
@@ -195,6 +197,42 @@ def test_rows_by_index(seed):
         (shape, pick(rng, ["f4", "f8", "i4"])),
         (index_shape, pick(rng, ["i8", "i4", "i1"])),
     )
+
+
+INDICES = [
+    lambda x, i, j: x[i, :, j],
+    lambda x, i, j: x[:, i],
+    lambda x, i, j: x[..., j],
+    lambda x, i, j: x[1:, i, 0],
+    lambda x, i, j: x[i, ..., j, None],
+    lambda x, i, j: x[None, 2, ::-2, j],
+    lambda x, i, j: x[:, i, ..., j],
+]
+
+
+@pytest.mark.parametrize("index", INDICES)
+def test_arrays_anywhere_in_an_index(index):
+    rng, step = np.random.default_rng(0), with_gradients(index)
+    forms = ((4, 5, 6), "f4"), ((3, 1), "i8"), ((2,), "i4")
+    first, second = ([whole_numbers(rng, *form) for form in forms] for _ in "ab")
+    compiled = gt.function(step)
+    compiled(*first)
+    assert_matches(compiled(*second), eagerly(step, *second))
+    assert compiled.replays == 1 and not compiled._latest.program._replay.calls_numpy
+    with pytest.raises(IndexError):
+        compiled(first[0], first[1] * 0 + 5, first[2] * 0 - 7)
+
+
+def test_many_float32_terms_at_one_index_do_not_drift():
+    x, i = np.ones((2, 3), np.float32), np.zeros(300_000, int)
+    gradient = replayed(gt.grad(lambda x, i: np.sum(x[:, i] * x[0, 1] * 0.1)), x, i)
+    np.testing.assert_allclose(gradient[:, 0], 30_000, rtol=1e-6)
+
+
+def test_a_reversed_input_is_read_where_it_lies(monkeypatch):
+    monkeypatch.delattr(runner, "array_like")  # which makes the copies
+    x = whole_numbers(np.random.default_rng(0), (9, 70))[::-1, ::-2]
+    assert_replays(lambda x: (x * 2, x[1:, 3], np.sort(x.T), x @ x.T), x)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
