@@ -8,6 +8,7 @@ sweep then clears those elements.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -34,6 +35,8 @@ from gradtape.sweep import Sweep
 OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observers", default=())
 _MOVING = {"Add", "Cast", "Identity", "Negative", "Relu", "Subtract", "Sum", "Where"}
 _MOVING |= {"Conjugate", "Imag", "Real", "ZerosLike"}
+# These drop a whole row only now and then, and a loop that reacted to it could not stay compiled.
+_ACTIVATIONS = {"Relu", "TileMax"}
 _NAME, _VALUE = operator.attrgetter("op_name"), operator.attrgetter("_value")
 
 
@@ -65,10 +68,7 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
         values = list(seeds if listeners else map(_VALUE, seeds))
         # A NaN may show only in a higher derivative, and by then it is too late to look.
         nested = listeners and any(each.differentiates for each in listeners)
-        if nested and ((thorough := _hides_a_pole(plan)) or _may_discard(plan)):
-            gradients = _run(MaskedSweep(plan, probe(plan, values, thorough)), values)
-        else:
-            gradients = _run(Sweep(plan), values)
+        gradients = _run(_careful_sweep(plan, values) if nested else Sweep(plan), values)
         if _has_slopes(plan):
             found = [gradient for gradient in gradients if gradient is not None]
             if found_nan(found) if listeners else any_nan(*found):
@@ -79,6 +79,30 @@ def backward(plan: Plan, seeds: Sequence[Tensor]) -> list[Tensor | None]:
     if not listeners and not stack.in_rule:
         buffers.end_round()
     return [each if each is None or isinstance(each, Tensor) else wrap(each) for each in gradients]
+
+
+def _careful_sweep(plan: Plan, seeds: Sequence[Array]) -> Sweep:
+    """A sweep that clears what was discarded, after no longer a search than it takes."""
+    if not _hides_a_pole(plan):
+        is_masked = _holds_zero([seed for seed in seeds if seed.size > 1 and _is_fixed(seed)])
+        if not (is_masked or _discarding(plan)):
+            return Sweep(plan)
+        found = probe(plan, seeds, thorough=False, is_masked=is_masked)
+        if not _holds_zero(found.beyond):
+            return MaskedSweep(plan, found)
+    return MaskedSweep(plan, probe(plan, seeds, thorough=True))
+
+
+def _holds_zero(values: Sequence[Array]) -> bool:
+    if not values:
+        return False
+    with using(current().undifferentiated()):
+        return found_nan([select(np.all(x != 0), 0.0, np.nan) for x in values])
+
+
+def _is_fixed(seed: Array) -> bool:
+    """A zero in a seed discards, unless the seed is itself being differentiated."""
+    return not any(each.differentiates and each.tracks(seed) for each in current().active())
 
 
 def _has_slopes(plan: Plan) -> bool:
@@ -107,21 +131,22 @@ def _hides_a_pole(plan: Plan) -> bool:
     return not all(type(y) in (int, float) and y % 1 == 0 for y in exponents)
 
 
-def _may_discard(plan: Plan) -> bool:
+def _discarding(plan: Plan) -> set[str]:
     rules = plan.registry.table()
-    return any(rules[name].discards for name in rules.keys() & {op[0] for op in plan.operations})
+    return {name for name in rules.keys() & map(_NAME, plan.operations) if rules[name].discards}
 
 
-def probe(plan: Plan, seeds: Sequence[Array], thorough: bool) -> "Probe":
-    """Find the discarded elements. A quick probe looks no further back than the last matmul."""
+def probe(plan: Plan, seeds: Sequence[Array], thorough: bool, is_masked: bool = False) -> "Probe":
+    """Find the discarded elements. A quick probe stops at each matmul, or op like it."""
     stack = current()
-    differentiating = [each for each in stack.active() if each.differentiates]
+    is_marked = [(thorough or is_masked) and _is_fixed(seed) for seed in seeds]
     quiet = stack.undifferentiated()
     with using(quiet if quiet.active() else stack.for_arrays()):
         found = Probe(plan, thorough)
-        for target, seed in zip(plan.targets, seeds, strict=True):
-            # A zero in the seed discards, unless the seed is itself being differentiated.
-            if not thorough or any(each.tracks(seed) for each in differentiating):
+        if is_masked or not _discarding(plan) <= _ACTIVATIONS:
+            found.inner = {i for op in plan.operations for i in op.output_ids}
+        for target, seed, marked in zip(plan.targets, seeds, is_marked, strict=True):
+            if not marked:
                 found.whole.add(target)
             else:
                 seed = seed if found.on_tensors else unwrap(seed)
@@ -138,6 +163,8 @@ class Probe(Sweep):
         super().__init__(plan)
         self.thorough = thorough
         self.whole: set[int] = set()  # tensors of which every element counts
+        self.inner: set[int] = set()  # tensors behind which a discarded element could do harm
+        self.beyond: list[Array] = []  # their marks, where a quick probe went no further
         # By an op's first output id: what counts of each input, and for products of the output.
         self.counts: dict[int, list[Array]] = {}
         self.product_counts: dict[int, Array] = {}
@@ -182,14 +209,14 @@ class Probe(Sweep):
                 np.zeros(output.shape, bool) if x is None else x != 0
                 for x, output in zip(upstreams, op.outputs, strict=True)
             ]
-            if self.thorough:
-                return run(op._replace(attrs={**op.attrs, "counts": counts}), rule, upstreams)
-            self.whole.update(op.input_ids)
-            return ()
-        elif rule.foreign or not (self.thorough or rule.discards):
+            op = op._replace(attrs={**op.attrs, "counts": counts})
+            return run(op, rule, upstreams) if self.thorough else self._stop(op, rule, upstreams)
+        elif rule.foreign:
             # A user's rule may choke on NaN, or clean it away, so it is never probed.
             self.whole.update(op.input_ids)
             return ()
+        elif not (self.thorough or rule.discards):
+            return self._stop(op, rule, upstreams)
         elif kind == "multilinear":
             self.product_counts[op.output_ids[0]] = upstreams[0] != 0
             return run(_with_floats(op, _ones), rule, upstreams)
@@ -200,6 +227,19 @@ class Probe(Sweep):
             for x, needed in zip(marks, op.needs, strict=True)
         ]
         return marks
+
+    def _stop(self, op: ForwardOperation, rule: Rule, upstreams: list[Array]) -> Sequence[Array]:
+        """Take all inputs to count, and note the marks that would show this to be wrong."""
+        self.whole.update(op.input_ids)
+        needs = tuple([i in self.inner for i in op.input_ids])
+        if op.op_name == "MatMul" and min(op.inputs[0].ndim, op.inputs[1].ndim) > 1:
+            # Only a whole row or column can discard anything, and finding one takes no product.
+            axes = itertools.compress((-1, -2), needs)
+            self.beyond += [np.any(upstreams[0] != 0, axis) for axis in axes]
+        elif any(needs):
+            marks = super().contributions(op._replace(needs=needs), rule, upstreams)
+            self.beyond += [x for x in itertools.compress(marks, needs) if x is not None]
+        return ()
 
     def _marks_of_any_op(
         self, op: ForwardOperation, rule: Rule, upstreams: list[Array]

@@ -202,3 +202,22 @@ def test_the_search_for_discarded_elements_clears_nothing_that_counts(name):
 def test_a_discarded_factor_of_a_running_product_has_no_second_derivative():
     found = gt.hessian(lambda x: np.cumprod(np.sqrt(x))[1])(np.array([1.0, 1, 0]))
     assert found.tolist() == [[-0.25, 0.25, 0], [0.25, -0.25, 0], [0, 0, 0]]
+
+
+MIXING = np.array([[0.2, 0.4], [0.6, 0.8]])
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+@pytest.mark.parametrize(
+    "mix", [lambda h: h @ MIXING, gt.nn.softmax, gt.recompute_grad(lambda h: h @ MIXING)]
+)
+@pytest.mark.parametrize(("start", "bad"), [(np.log, 1e-320), (np.tanh, np.inf)])
+def test_a_discarded_row_that_spoils_only_the_second_order(start, bad, mix, seeded):
+    def penalty(w, rows, kept):
+        with watching(rows) as (tape, x):
+            y = np.sin(mix(start(x @ w)))
+            y, seed = (y, kept * np.ones(y.shape)) if seeded else (np.where(kept, y, 0), None)
+        return np.sum(tape.gradient(y, x, seed))
+
+    slope, rows = gt.grad(penalty), np.array([[bad, bad], [2, 3]])
+    assert_close(slope(MIXING, rows, KEEP[:, None]), slope(MIXING, rows[1:], True))
