@@ -37,6 +37,9 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
                     f"{op_name} has no derivative for its input {len(gradients)}. Pass a constant "
                     "there, or wrap it in gt.stop_gradient."
                 )
+            elif is_complex and _takes_conjugate(formula, read := [values[i] for i in positions]):
+                (x,) = read
+                gradients.append(formula(grad, x.conjugate() if type(x) is complex else conj(x)))
             elif takes_attrs or (is_complex and any(_is_complex(values[i]) for i in positions)):
                 attrs = op.attrs if takes_attrs else {}
                 gradient = formula(conj(grad), *[values[i] for i in positions], **attrs)
@@ -54,6 +57,15 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
     registry.register(
         op_name, backward, saves=dict(enumerate(reads)), discards=discards, foreign=False
     )
+
+
+def _takes_conjugate(formula: Callable[..., Any], read: list[Array]) -> bool:
+    """Whether conjugating what a formula reads will do, which is one pass instead of two.
+
+    A formula that names no function is plain arithmetic, with no branch cut.
+    """
+    is_one = len(read) == 1 and _is_complex(read[0]) and not getattr(read[0], "weak", False)
+    return is_one and not (formula.__code__.co_names or formula.__code__.co_kwonlyargcount)
 
 
 def _is_complex(value: Array) -> bool:

@@ -16,6 +16,7 @@ from gradtape.ops.threads import for_each
 
 BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
 _SHARES = 8  # a single ufunc has no temporaries, and needs only enough blocks to share out
+_ONE_COPY = 2**20  # bytes in a block that is only copied
 # These keep up with memory, so a block of the usual size would be over before a helper is awake.
 _QUICK = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.square, np.maximum}
 
@@ -55,11 +56,11 @@ def ufunc_dtypes(inputs: Iterable[Any], outputs: int = 1) -> tuple[Any, ...]:
 
 def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
     """The large kernel of a ufunc. `out` is in C order, or is one of the inputs."""
-    least = 8 * BLOCK if ufunc in _QUICK else BLOCK // 2
 
     def kernel(*inputs: Array, out: Array = None) -> Array:
         dtype = ufunc.resolve_dtypes(ufunc_dtypes(inputs))[-1]
         result = buffers.empty(np.broadcast(*inputs).shape, dtype) if out is None else out
+        least = 32 * BLOCK // max(4, dtype.itemsize) if ufunc in _QUICK else BLOCK // 2
         if result.size < 4 * least or dtype == np.bool_:
             return ufunc(*inputs, out=result)
         size = max(least, min(math.ceil(result.size / _SHARES), 4 * BLOCK))
@@ -68,6 +69,16 @@ def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
         return result
 
     return kernel
+
+
+def filled(result: Array, values: Array) -> Array:
+    """`result`, after `result[...] = values`."""
+    if result.nbytes < _SHARES * _ONE_COPY:
+        result[...] = values
+    else:
+        blocks = blocks_for([result, values], result.shape, _ONE_COPY // result.itemsize)
+        for_each(lambda block: np.copyto(block(result), block(values), "unsafe"), blocks)
+    return result
 
 
 def blockwise(formula: Callable[..., Any]) -> Callable[..., Any]:

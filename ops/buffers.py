@@ -122,11 +122,11 @@ def give_back(idle_for: int = -1) -> None:
     _pooled = sum(nbytes * len(shelf.loans) for nbytes, shelf in list(_shelves.items()))
 
 
-def copy_of(array: np.ndarray[Any, Any], dtype: Any = None) -> np.ndarray[Any, Any]:
+def copy_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """A copy in a reused buffer. A transposed matrix stays transposed, which is faster to copy."""
     if array.flags.f_contiguous and not array.flags.c_contiguous:
-        return copy_of(array.T, dtype).T
-    copy = empty(array.shape, array.dtype if dtype is None else dtype)
+        return copy_of(array.T).T
+    copy = empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

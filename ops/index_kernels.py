@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
+from gradtape.ops.blocks import filled, pooled
 from gradtape.ops.index import ARRAY, Template, axes_used, fill, selected_shape
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.reductions import total_dtype
 
+_add = pooled(np.add)
 _WHOLE = slice(None)
 _FEW = 256  # elements; too few to drift when added, or to pay for finding their flat positions
 _MANY = 16 * _FEW  # elements; enough to pay for a few more calls of NumPy
@@ -86,10 +88,9 @@ def _offsets(entry: Any, length: int, stride: int) -> Array:
 
 def _sum_of(a: Array, b: Array) -> Array:
     try:
-        shape = np.broadcast(a, b).shape
+        return _add(a, b)
     except ValueError:
         raise IndexError(f"Index arrays of shapes {a.shape} and {b.shape} do not match.") from None
-    return np.add(a, b, out=buffers.empty(shape, np.intp))
 
 
 def read(x: Array, *arrays: Array, index: Template) -> Array:
@@ -116,7 +117,7 @@ def write_alone(total: Array, index: Template, values: Array) -> None:
             start, stop, _ = entry.indices(total.shape[axis])
             total[(*index[:axis], slice(start))] = total[(*index[:axis], slice(stop, None))] = 0
     else:
-        total.fill(0)
+        filled(total, 0)
     total[index] = values
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.ops import placement
-from gradtape.ops.buffers import copy_of
+from gradtape.ops import buffers, placement
+from gradtape.ops.blocks import filled
 from gradtape.ops.deferred import PLAIN_TENSORS
 from gradtape.ops.dispatch import from_sequence, holds_tensor, primitive
 from gradtape.ops.escapes import escape_error
@@ -33,7 +33,9 @@ def _converted(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _large_converted(x: Array, dtype: np.dtype[Any]) -> Array:
-    return copy_of(x, dtype) if x.dtype != dtype and x.flags.forc else _converted(x, dtype)
+    if x.dtype == dtype or not x.flags.c_contiguous:  # `astype` keeps any layout
+        return _converted(x, dtype)
+    return filled(buffers.empty(x.shape, dtype), x)
 
 
 _cast = primitive("Cast", _converted, kind="elementwise", large_kernel=_large_converted)
@@ -46,12 +48,18 @@ def stop_gradient(x: Array) -> Tensor:
 
 def cast(x: Array, dtype: Any) -> Array:
     """The value in another dtype. Floats keep their gradient; integers have none."""
-    x, dtype = operand(x), np.dtype(dtype)
-    if dtype.kind not in "biufc":
-        raise TypeError(f"astype got the dtype {dtype}, but tensors hold numbers. Use .numpy().")
+    x, dtype = operand(x), numeric_dtype(dtype, "astype")
     if x.dtype.kind == "c" and dtype.kind in "iuf":
         x = x.real
     return _cast(x, dtype=dtype)
+
+
+def numeric_dtype(dtype: Any, call: str) -> np.dtype[Any]:
+    """An argument as a dtype that tensors can have."""
+    found: np.dtype[Any] = np.dtype(dtype)
+    if found.kind not in "biufc":
+        raise TypeError(f"{call} got the dtype {found}, but tensors hold numbers. Use .numpy().")
+    return found
 
 
 def operand(x: Any) -> Array:
