@@ -88,6 +88,8 @@ def _matmul(a: Array, b: Array) -> Array:
         if 0 < a.ndim <= 2 and 0 < b.ndim <= 2:
             # `dot` has half the overhead, but takes a lone 0 times NaN or infinity to be 0.
             return a.dot(b) if a.size > 1 and b.size > 1 else a @ b
+        if a.size + b.size <= _RUN // 2 and (b.ndim == 2 or a.shape[:-2] == b.shape[:-2]):
+            return a @ b  # in less time than choosing a route takes
     except (AttributeError, ValueError):
         pass  # the general route explains what is wrong
     return _large_matmul(a, b)

@@ -112,8 +112,12 @@ scale_and_shift = primitive(
 )
 
 
+def _method_sum(x: Array, axis: Shape, keepdims: bool) -> Array:
+    return x.sum(axis, keepdims=keepdims)
+
+
 def _running_moments(
-    x: Array, mean: Array, variance: Array, axis: Shape, decay: float, total: Any = np.sum
+    x: Array, mean: Array, variance: Array, axis: Shape, decay: float, total: Any = _method_sum
 ) -> tuple[Array, Array]:
     x, count = x.astype(mean.dtype, copy=False), math.prod([x.shape[i] for i in axis])
     centre = total(x, axis, keepdims=False) / count
@@ -131,6 +135,17 @@ running_moments = primitive(
     differentiable=False,
     check=accepts_all,
     shape=lambda x, mean, variance, **_: [mean, variance],
+)
+
+
+one_hot_op = primitive(
+    "OneHot",
+    lambda labels, classes, dtype: (labels[..., None] == np.arange(classes)).astype(dtype),
+    arity=1,
+    differentiable=False,
+    check=accepts_all,
+    batch=lambda call, inputs, _, **attrs: call(*inputs, **attrs),
+    shape=lambda labels, classes, dtype: (*labels, classes),
 )
 
 

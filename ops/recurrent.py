@@ -14,9 +14,13 @@ def blocks_of(x: Array, size: int) -> list[Array]:
 
 
 def _lstm_cell(gates: Array, memory: Array) -> tuple[Array, Array]:
-    write, keep, candidate, read = blocks_of(gates, memory.shape[-1])
-    memory = sigmoid_kernel(keep) * memory + sigmoid_kernel(write) * np.tanh(candidate)
-    return sigmoid_kernel(read) * np.tanh(memory), memory
+    size = memory.shape[-1]
+    if type(gates) is np.ndarray:  # NumPy is quicker with one call, though a part goes unused
+        write, keep, _, read = blocks_of(sigmoid_kernel(gates), size)
+    else:
+        write, keep, _, read = map(sigmoid_kernel, blocks_of(gates, size))
+    memory = keep * memory + write * np.tanh(gates[..., 2 * size : 3 * size])
+    return read * np.tanh(memory), memory
 
 
 # Gives the next output and memory, from the four gates' logits side by side and the last memory.

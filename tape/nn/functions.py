@@ -8,13 +8,19 @@ import numpy as np
 
 from gradtape import random, special
 from gradtape.ops.checks import in_range
-from gradtape.ops.elementwise import equal, multiply, where
+from gradtape.ops.elementwise import multiply, where
 from gradtape.ops.matmul import product
-from gradtape.ops.networks import approximate_gelu, log_sigmoid_op, scale_and_shift, standardize
+from gradtape.ops.networks import (
+    approximate_gelu,
+    log_sigmoid_op,
+    one_hot_op,
+    scale_and_shift,
+    standardize,
+)
 from gradtape.ops.op import Array
 from gradtape.ops.reductions import as_axes
 from gradtape.ops.softmax import real_floats, sigmoid, softmax
-from gradtape.ops.values import as_tensor, cast, operand
+from gradtape.ops.values import as_tensor, cast, numeric_dtype, operand
 
 
 def gelu(x: Array, approximate: bool = True) -> Array:
@@ -92,8 +98,8 @@ def checked_indices(indices: Array, count: int, call: str) -> Array:
 
 def one_hot(labels: Array, classes: int, dtype: Any = np.float32) -> Array:
     """Add a last axis that is 1 at each label and 0 elsewhere. A label out of range raises."""
-    labels = checked_indices(labels, operator.index(classes), "one_hot")
-    return cast(equal(labels[..., None], np.arange(classes)), dtype)
+    classes, dtype = operator.index(classes), numeric_dtype(dtype, "one_hot")
+    return one_hot_op(checked_indices(labels, classes, "one_hot"), classes=classes, dtype=dtype)
 
 
 def attention(
