@@ -75,10 +75,14 @@ def hand_to(stack: Stack, op: Op, inputs: Sequence[Array], attrs: Attrs) -> tupl
 
     values, outside = [], []
     for x in inputs:
-        if type(x) is np.ndarray:
+        if isinstance(x, Tensor):
+            x = x._value
+        elif type(x) is np.ndarray:
             outside.append(x)
-        values.append(x._value if isinstance(x, Tensor) else x)
+        values.append(x)
     results = run_kernel(op, values, attrs)
+    if type(results) is np.ndarray and not outside:
+        return (wrap(results),)
     outputs = []
     for result in results if isinstance(results, tuple) else (results,):
         result = np.asarray(result)

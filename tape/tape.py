@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
+import numpy as np
+
 from gradtape.curvature import with_curvatures
 from gradtape.discarded import backward
 from gradtape.gradients.registry import GradientRegistry, registry
@@ -265,11 +267,24 @@ class Tape(Listener):
     def _take_note(
         self, op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor], attrs: Attrs
     ) -> None:
-        if self.active and op.differentiable:
-            self._record_many(op.name, inputs, outputs, attrs)
-        else:
-            ids = [x.id for x in inputs if isinstance(x, Tensor)]
+        """Record as the fast paths do, where they could. A user's rule is held to its `saves`."""
+        is_simple = len(outputs) == 1 and current().quick >= 0 and not op.foreign
+        ids, values, nbytes = [], [], 0
+        for x in inputs:
+            if isinstance(x, Tensor):
+                ids.append(x.id)
+                values.append(value := x._value)
+                nbytes += getattr(value, "nbytes", 0)
+            else:
+                ids.append(NO_ID)
+                values.append(x)
+                is_simple &= type(x) is not np.ndarray
+        if not (self.active and op.differentiable):
             self._note_cut(ids, op.name if self.active else "stop_recording")
+        elif is_simple and is_trainable(outputs[0]._value.dtype):
+            self.record(op, tuple(ids), tuple(values), outputs[0], attrs, nbytes)
+        else:
+            self._record_many(op.name, inputs, outputs, attrs)
 
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         if self._would_watch(variable) and snapshot.id not in self._uses:

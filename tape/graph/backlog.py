@@ -13,8 +13,8 @@ from gradtape.graph.script import GRADIENT, Step
 from gradtape.ops.deferred import Deferred, Place
 from gradtape.ops.dispatch import hand_to
 from gradtape.ops.listeners import OPEN, STACK, Listener, Stack, current
-from gradtape.ops.op import Array, Attrs, Op
-from gradtape.ops.tensor import NO_ID, Tensor, is_trainable, unwrap
+from gradtape.ops.op import Op
+from gradtape.ops.tensor import Tensor
 from gradtape.tape import Tape
 
 
@@ -104,18 +104,6 @@ class _Recording(Tape):
     @property
     def _as_tuple(self) -> tuple[Tape, ...]:  # type: ignore[override]
         return (self,)
-
-    def _take_note(
-        self, op: Op, inputs: Sequence[Array], outputs: Sequence[Tensor], attrs: Attrs
-    ) -> None:
-        """Record as the fast paths would have, which keep small values for `print(tape)`."""
-        is_one_float = len(outputs) == 1 and is_trainable(outputs[0].dtype)
-        if is_one_float and np.ndarray not in map(type, inputs):
-            ids, values = [getattr(x, "id", NO_ID) for x in inputs], tuple(map(unwrap, inputs))
-            nbytes = sum([getattr(x, "nbytes", 0) for x in values])
-            self.record(op, tuple(ids), values, outputs[0], attrs, nbytes)
-        else:
-            super()._take_note(op, inputs, outputs, attrs)
 
 
 class _Paused(_Recording):
