@@ -46,8 +46,10 @@ def unary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
         if stack.quick != len(OPEN):
             return apply(op, (x,), attrs)
         if deferral := stack.deferral:
-            out = deferral.defer(op, (x,), attrs) if type(x) in PLAIN_TENSORS else None
-            return apply(op, (x,), attrs) if out is None else out
+            if type(x) not in PLAIN_TENSORS:
+                return apply(op, (x,), attrs)
+            if (out := deferral.defer(op, (x,), attrs)) is not None:
+                return out
         if type(x) is not Tensor:
             if type(x) is Deferred or not isinstance(x, Tensor):
                 return apply(op, (x,), attrs)
@@ -82,9 +84,10 @@ def binary(op: Op, apply: Runs, run_kernel: Runs) -> Callable[..., Any]:
                 x = _read(x)
             if type(y) not in _READY:
                 y = _read(y)
-            is_ready = type(x) in _READY and type(y) in _READY
-            out = deferral.defer(op, (x, y), {}) if is_ready else None
-            return apply(op, (x, y), {}) if out is None else out
+            if type(x) not in _READY or type(y) not in _READY:
+                return apply(op, (x, y), {})
+            if (out := deferral.defer(op, (x, y), {})) is not None:
+                return out
         if type(x) is Tensor:
             a, x_id = x._value, x.id
             nbytes = a.nbytes
