@@ -19,7 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.features import COMPILED, Data
-from benchmarks.measure import Call, disagreement, fingerprint, median_time
+from benchmarks.measure import (
+    WARM_UP_CALLS,
+    Call,
+    disagreement,
+    fingerprint,
+    median_time,
+    time_calls,
+)
 from benchmarks.processes import Host
 from benchmarks.tables import describe_machine, format_ratio, format_time, markdown_table
 
@@ -79,7 +86,10 @@ def measure(library: str, side: int, match: str, seconds: float) -> list[Timing]
         for feature, way, call in module.calls(Data(side, Path(folder))):
             if re.search(match, feature):
                 result = result_of(feature, call)
-                if side > _THREADED:  # BLAS threads spin for a while, and would slow the next row
+                if side > _THREADED:
+                    # BLAS threads spin for a while after the last row, and after any eager calls
+                    # that come before compiled ones.
+                    time_calls(call, WARM_UP_CALLS)
                     time.sleep(0.12)
                 timings.append(Timing(library, feature, way, median_time(call, seconds), result))
     return timings
