@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from gradtape.graph.native.ir import Code, Vector
 from gradtape.graph.native.layout import ceil_div, contiguous
 from gradtape.graph.native.panels import Panel, nested
+from gradtape.ops.buffers import CACHE_LINE
 
 _FAR = 256  # bytes in one step, from which the processor does not look far enough ahead by itself
 _AHEAD = 12  # steps
@@ -44,6 +45,7 @@ class ContractionKernel(NamedTuple):
     height: int
     panel: Panel
     low_tiles: int = 0  # the first few have a row less; otherwise the last overlaps the one before
+    streams: bool = False  # whether one factor is thin, and the other too large for any cache
     block: int = 1  # tiles
     packs: bool = False  # whether a task packs its panel first
     tile_stride: int = 0  # in `a`, if it comes packed
@@ -158,9 +160,13 @@ class ContractionKernel(NamedTuple):
         dtype, lanes, across = panel.dtype, panel.lanes, len(panel.starts)
         totals = [code.constant(0, dtype, lanes)] * (height * across)
         with nested(code, pointers, summed, totals) as (a, b):
-            for pointer, stride in zip((a, b), summed[-1][1:], strict=True):
+            widths = CACHE_LINE, panel.row_bytes
+            for pointer, stride, width in zip((a, b), summed[-1][1:], widths, strict=True):
                 if stride >= _FAR and turns(self.summed) > 128:
                     code.prefetch(code.advance(pointer, _AHEAD * stride + 20))
+                if stride >= _FAR and self.streams:  # memory needs longer: ask for the next strip
+                    for start in range(width, 2 * width, CACHE_LINE):
+                        code.prefetch(code.advance(pointer, start + CACHE_LINE // 2))
             right = panel.load(code, b)
             for row in range(height):
                 left = code.load(code.advance(a, row, self.rows[-1].a), dtype, 0, lanes, 1)

@@ -14,6 +14,8 @@ _DEPTH = 1024  # terms in one piece of a sum; more would drift
 _MOST_PIECES = 256  # in one part, for the same reason
 _PANEL_BYTES = 64 * 1024  # of one piece
 _CACHE_BYTES = 32 * 1024
+_UNCACHED_BYTES = 2**24
+_THIN = 16  # rows or columns
 _BLOCK_ROWS = 400  # which share the cost of packing a panel
 _NEAR_DEPTH = 192  # terms for which a tile of `a` stays in the nearest cache, in any layout
 _TASKS = 24  # enough for the threads to finish at about the same time
@@ -42,7 +44,9 @@ def contraction(
             part = a, b.indexed(index), result.indexed(index)
             launches += contraction(*part, pack, reuses_b, batch, summed)
         return launches
-    kernel = ContractionKernel(outer, rows, inner, columns, height, panel, low)
+    is_thin = not batch and len(rows) == len(inner) == 1 and min(turns(rows), columns) <= _THIN
+    streams = is_thin and max(a.nbytes, b.nbytes) >= _UNCACHED_BYTES
+    kernel = ContractionKernel(outer, rows, inner, columns, height, panel, low, streams)
 
     is_small = turns(inner) * columns * a.dtype.itemsize <= 4 * _PANEL_BYTES
     if not batch and (reuses_b or (is_small and turns(rows) > 3 * _BLOCK_ROWS)):
@@ -111,7 +115,7 @@ def _with_pieces(kernel: ContractionKernel, tasks: int) -> ContractionKernel:
     if turns(levels) > _DEPTH:
         blocks = ceil_div(turns(kernel.rows), _BLOCK_ROWS)
         parts = ceil_div(2 * tasks, turns(kernel.batch) * blocks * kernel.panels)
-        if turns(kernel.rows) <= 16 and not kernel.panel.is_packed:
+        if turns(kernel.rows) <= _THIN and not kernel.panel.is_packed:
             parts = turns(levels)  # the time goes to reading `b`, which is best done in bands
     # A low tile does little with each row of the panel, so that must come from the nearest cache.
     room = _PANEL_BYTES if kernel.height > 3 else _CACHE_BYTES
@@ -142,6 +146,8 @@ def _with_blocks(kernel: ContractionKernel, tasks: int) -> ContractionKernel:
 
     is_spread = turns(kernel.summed) * abs(kernel.summed[-1].b) > _CACHE_BYTES
     enough = 2 if panel.stride != panel.dtype.itemsize else 4 if is_spread else 12
+    if kernel.streams and panel.stride == panel.dtype.itemsize:
+        enough = 12  # while it packs, a task would have nothing to do but wait for memory
     return kernel._replace(block=block, packs=block >= enough and not panel.is_packed)
 
 

@@ -16,7 +16,7 @@ from replays import (
 from rough_programs import pick
 
 import gradtape as gt
-from gradtape.graph.native import runner
+from gradtape.graph.native import runner, tiling
 
 SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5]
 
@@ -277,6 +277,13 @@ def test_products_in_pieces_and_panels(rows, depth, columns, turned):
     a = whole_numbers(rng, (depth, rows) if turned else (rows, depth), "f4")
     b = whole_numbers(rng, (depth, columns), "f4")
     assert_replays(f, a, b, traced_on=[a * 0, b * 0])
+
+
+def test_thin_products_with_a_factor_too_large_for_the_cache(monkeypatch):
+    monkeypatch.setattr(tiling, "_UNCACHED_BYTES", 0)
+    rng = np.random.default_rng(0)
+    thin, large = whole_numbers(rng, (14, 1100), "f4"), whole_numbers(rng, (1100, 90), "f4")
+    assert_replays(lambda a, b: (a @ b, b.T @ a.T), thin, large)
 
 
 def test_the_softmax_family_runs_wholly_as_machine_code():
