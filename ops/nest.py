@@ -38,6 +38,14 @@ def is_flat(nest: Any) -> bool:
     return type(nest) in _SEQUENCES and all(map(isinstance, nest, repeat(Tensor)))
 
 
+def has_tensor(nest: Any) -> bool:
+    """Whether any leaf is a tensor."""
+    if isinstance(nest, _ARRAYS):
+        return isinstance(nest, Tensor)
+    children = nest if isinstance(nest, _SEQUENCES) else (_children(nest) or {}).values()
+    return any(map(has_tensor, children))
+
+
 def flatten(nest: Any, is_leaf: IsLeaf = None) -> list[Any]:
     """The leaves, from left to right. Dicts go by sorted key."""
     if isinstance(nest, _ARRAYS) or (is_leaf and is_leaf(nest)):
@@ -106,6 +114,8 @@ def flatten_like(model: Any, nest: Any, name: str) -> list[Any]:
     if is_flat(model) and type(nest) in _SEQUENCES and len(model) == len(nest):
         return list(nest)
     if isinstance(model, _SEQUENCES) and isinstance(nest, _SEQUENCES) and len(model) == len(nest):
+        if is_flat(model):
+            return list(nest)
         keys: Iterable[Any] = range(len(model))
     elif (expected := _children(model)) is None:
         return [nest]

@@ -85,8 +85,8 @@ def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
 
     `fresh` is the part of it whose tensors nobody else holds, so that it may need no copy.
     """
-    stack, has_tensor = current(), any(map(isinstance, nest.flatten(arguments), repeat(Tensor)))
-    if has_tensor or (stack.listeners and stack.active()):
+    stack = current()
+    if nest.has_tensor(arguments) or (stack.listeners and stack.active()):
         return result
 
     def plain(x: Any) -> Any:
@@ -120,11 +120,11 @@ def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, A
     return as_primals(tuple(primals), call, "primals"), tangents
 
 
-def directions_of(primals: Any, tangents: Any) -> list[Tensor]:
+def directions_of(primals: Any, leaves: list[Tensor], tangents: Any) -> list[Tensor]:
     """The tangent of each leaf of the primals, as a tensor of its shape and dtype."""
     given = nest.flatten_like(primals, tangents, "tangents")
     given = [new_tensor(x) if type(x) is np.ndarray else x for x in given]
-    return list(map(matching, given, nest.flatten(primals), repeat("A tangent"), repeat("primal")))
+    return list(map(matching, given, leaves, repeat("A tangent"), repeat("primal")))
 
 
 def as_results(values: Any) -> Any:

@@ -29,7 +29,7 @@ from gradtape.ops.variable import Variable
 from gradtape.settings import settings
 from gradtape.tape import LEAF
 from gradtape.transforms.arguments import directions_of
-from gradtape.transforms.backlog import Backlog
+from gradtape.transforms.postponed import PostponedTangents, history
 from gradtape.transforms.tangents import push_forward, quick_tangent
 
 # Where ops on arrays give arrays, and nothing warns. It is far quicker to enter than two blocks.
@@ -52,15 +52,16 @@ class ForwardAccumulator(Listener):
         # tensor, the weak reference that removes the entry.
         self._tangents: dict[int, tuple[Array, weakref.ref[Any] | None]] = {}
         leaves = tensor_leaves(primals, "ForwardAccumulator", "primals", trainable=True)
-        self._primals = dict(zip(leaves, directions_of(primals, tangents), strict=True))
+        self._primals = dict(zip(leaves, directions_of(primals, leaves, tangents), strict=True))
         if len(self._primals) != len(leaves):
             raise ValueError("ForwardAccumulator got the same primal twice. Add its tangents up.")
         for primal, tangent in self._primals.items():
             self._tangents[primal.id] = tangent, None
-        self._backlog: Backlog | None = None
-        self._tracked: dict[int, Any] = self._tangents  # or while there is a backlog, its records
-        self._lock = threading.RLock()  # for the backlog: other threads may run in this context
+        self._postponed: PostponedTangents | None = None
+        self._tracked: dict[int, Any] = self._tangents  # or the records that are put off
+        self._lock = threading.RLock()  # for those records: other threads may run in this context
         self._was_asked = False
+        self._ops = self._bytes_read = 0
         self._first_id = NO_ID  # of the tensors that were made since it was first entered
         self._needs_curvature = False  # for a second derivative, which only a tape can supply
 
@@ -73,11 +74,12 @@ class ForwardAccumulator(Listener):
         # With nobody outside, tangents are computed on plain arrays, straight from the fast paths.
         self.passive = not current().listeners
         self._catch_up()
-        if self.passive and settings.hot_tapes and not (self._first_id or registry.overridden()):
-            self._backlog = Backlog()
+        may_pay = history.hope and self.passive and settings.hot_tapes
+        if may_pay and not (self._first_id or registry.overridden()):
+            self._postponed = PostponedTangents()
             for primal, tangent in self._primals.items():
-                self._backlog.add_primal(primal.id, tangent)
-            self._tracked = self._backlog.records
+                self._postponed.add_primal(primal.id, tangent)
+            self._tracked = self._postponed.records
         self._first_id = self._first_id or boundary_id()
         self.open()
         return self
@@ -85,6 +87,7 @@ class ForwardAccumulator(Listener):
     def __exit__(self, *exception: object) -> None:
         self.close()
         if self.passive:
+            history.add(self._ops, self._bytes_read)
             buffers.end_round()  # no backward pass will tell that a step is over
 
     def __del__(self) -> None:
@@ -111,10 +114,10 @@ class ForwardAccumulator(Listener):
     def _settle(self, tensors: list[Tensor]) -> None:
         """Find these tangents, if they were put off. Whoever asks twice gets all of them."""
         is_first, self._was_asked = not self._was_asked, True
-        if self._backlog and is_first and not (self.active or registry.overridden()):
-            results = [x for x in tensors if self._backlog.records.get(x.id, LEAF) is not LEAF]
+        if self._postponed and is_first and not (self.active or registry.overridden()):
+            results = [x for x in tensors if self._postponed.records.get(x.id, LEAF) is not LEAF]
             with contextlib.suppress(LookupError):  # it may come from an op that does not matter
-                found = self._backlog.tangents_of(results) if results else []
+                found = self._postponed.tangents_of(results) if results else []
                 for result, tangent in zip(results, found, strict=True):
                     if tangent is not None:
                         self._keep(result, tangent)
@@ -124,7 +127,7 @@ class ForwardAccumulator(Listener):
     def _catch_up(self) -> None:
         """Find the tangents that were put off, and from now on each as its op runs."""
 
-        if not self._backlog:
+        if not self._postponed:
             return
 
         def find_all(records: list[ForwardOperation], stack: Stack) -> None:
@@ -134,13 +137,13 @@ class ForwardAccumulator(Listener):
                     self._find(OPS[name], input_ids, inputs, wrap(value, output_id), attrs)
 
         with self._lock:
-            if self._backlog:
-                records = [op for op in list(self._backlog.records.values()) if op is not LEAF]
+            if self._postponed:
+                records = [op for op in list(self._postponed.records.values()) if op is not LEAF]
                 # In a new context, since rules may have been overridden since those ops ran.
                 contextvars.Context().run(
                     find_all, records, Stack((), (*current().own, self), True)
                 )
-                self._backlog, self._tracked = None, self._tangents
+                self._postponed, self._tracked = None, self._tangents
 
     def _tangent_of(self, tensor_id: int) -> Array:
         return self._tangents.get(tensor_id, _NO_ENTRY)[0]
@@ -169,7 +172,7 @@ class ForwardAccumulator(Listener):
         input_ids = tuple([x.id if isinstance(x, Tensor) else NO_ID for x in inputs])
         if not (self.active and op.differentiable) or self._tracked.keys().isdisjoint(input_ids):
             return outputs
-        if self._backlog or outer.active():
+        if self._postponed or outer.active():
             # They may keep what a rule reads, and the caller may write to it.
             inputs = [x.copy() if type(x) is np.ndarray else x for x in inputs]
         values = tuple(map(unwrap, inputs))
@@ -195,10 +198,12 @@ class ForwardAccumulator(Listener):
         """Find or put off the tangent of an op's one result, when nobody listens outside."""
         if not (self.active and op.differentiable) or self._tracked.keys().isdisjoint(input_ids):
             return
-        if self._backlog:
+        self._ops += 1
+        self._bytes_read += nbytes
+        if self._postponed:
             with self._lock:
-                backlog = self._backlog
-                if backlog and backlog.takes(op, input_ids, inputs, output, attrs, nbytes):
+                postponed = self._postponed
+                if postponed and postponed.takes(op, input_ids, inputs, output, attrs, nbytes):
                     return
                 self._catch_up()
         self._find(op, input_ids, inputs, output, attrs or {})
@@ -258,8 +263,8 @@ class ForwardAccumulator(Listener):
     def on_read(self, variable: Variable, snapshot: Tensor) -> None:
         if variable in self._primals:
             self._tangents[snapshot.id] = self._primals[variable], None
-            if backlog := self._backlog:
-                backlog.add_primal(snapshot.id, self._primals[variable])
+            if postponed := self._postponed:
+                postponed.add_primal(snapshot.id, self._primals[variable])
 
     def on_exit(self, tensor: Tensor, call: str, how: Exit) -> None:
         if how == "implicit" and self.active and self.tracks(tensor):

@@ -116,7 +116,8 @@ def hvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     `primals` and `tangents` are tuples, as for `jvp`. So is the result, for several primals.
     """
     inputs, given = primals_and_tangents(primals, tangents, "hvp")
-    sources, directions = nest.flatten(inputs), directions_of(inputs, given)
+    sources = nest.flatten(inputs)
+    directions = directions_of(inputs, sources, given)
     with GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
         value = _real_scalar(f(*inputs))

@@ -7,6 +7,7 @@ from support import assert_close, inner, of_floats, random_like, weighted_gradie
 
 import gradtape as gt
 from gradtape.ops import nest
+from gradtape.transforms.postponed import history
 
 
 @pytest.fixture(params=SAMPLES.values(), ids=SAMPLES.keys())
@@ -28,7 +29,9 @@ def looped(f, batches, axes):
     return [np.stack(column) for column in zip(*map(nest.flatten, results), strict=True)]
 
 
-def test_forward_is_the_transpose_of_reverse(sample):
+@pytest.mark.parametrize("put_off", [False, True], ids=["at once", "put off"])
+def test_forward_is_the_transpose_of_reverse(sample, put_off):
+    history.hope = int(put_off)
     f, xs = of_floats(sample)
     u, v = random_like(f(*xs)), random_like(xs, seed=1)
     _, pushed = gt.jvp(f, tuple(xs), tuple(v))

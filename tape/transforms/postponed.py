@@ -1,10 +1,11 @@
 """Putting off the tangents of small ops, so that a pass which keeps repeating can be compiled.
 
-On small arrays, finding one tangent takes several times as long as its op. So an accumulator
-first only notes the ops, as a tape would. It catches up at the first op that is large, or is a
-user's, or once the notes fill their room; and so its memory stays bounded.
+On small arrays, finding one tangent takes several times as long as its op. So while long passes
+recur, an accumulator first only notes the ops, as a tape would. It catches up at the first op that
+is large, or is a user's, or once the notes fill their room; and so its memory stays bounded.
 """
 
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,9 +21,34 @@ from gradtape.transforms.repeated import carry_out
 from gradtape.transforms.tangents import sweep_forward
 
 _LARGEST, _ROOM, _RECORD = 2**14, 2**22, 512  # bytes: of one op's values, of all, and of a record
+_LONG = 6  # ops; a shorter pass is over in the time that it takes to recognise one
+_REMEMBERED, _PATIENCE = 32, 8  # passes
 
 
-class Backlog:
+class History:
+    """The latest passes. Unless one is compiled, putting its tangents off only adds to the cost."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget them."""
+        self._digests: deque[int] = deque(maxlen=_REMEMBERED)
+        self.hope = 0  # for how many more passes it is worth putting tangents off
+
+    def add(self, ops: int, nbytes: int) -> None:
+        """Note a pass, by how many ops it had and how many bytes they read."""
+        self.hope = max(self.hope - 1, 0)
+        if ops >= _LONG:
+            if (digest := hash((ops, nbytes))) in self._digests:
+                self.hope = _PATIENCE
+            self._digests.append(digest)
+
+
+history = History()
+
+
+class PostponedTangents:
     """The ops that have run on some primals, and whose tangents nobody has asked for yet."""
 
     def __init__(self) -> None:

@@ -6,9 +6,28 @@ from support import assert_close, peak_memory
 
 import gradtape as gt
 from gradtape.graph.hot import REPEATS
-from gradtape.transforms import backlog
+from gradtape.transforms import postponed
 
 X = np.array([0.5, 2.0])
+
+
+@pytest.fixture(autouse=True)
+def every_pass_is_put_off():
+    postponed.history.hope = 1000
+
+
+def test_only_long_passes_that_recur_are_put_off():
+    def is_put_off(ops, size):
+        x = y = gt.constant(np.ones(size))
+        with gt.ForwardAccumulator(x, x) as accumulator:
+            for _ in range(ops):
+                y = -y
+        return accumulator._postponed is not None
+
+    postponed.history.clear()
+    assert not any([is_put_off(3, 2) for _ in range(4)])
+    assert not any([is_put_off(20, size) for size in range(1, 5)])
+    assert [is_put_off(20, 9) for _ in range(4)] == [False, False, True, True]
 
 
 def test_each_repeat_follows_its_own_primals_directions_and_constants():
@@ -29,7 +48,7 @@ def test_an_array_that_is_refilled_counts_as_it_was():
 
 @pytest.mark.parametrize("ops", range(8))
 def test_an_inner_tape_may_read_dead_tensors_from_before_the_room_ran_out(ops, monkeypatch):
-    monkeypatch.setattr(backlog, "_ROOM", 600 * ops)
+    monkeypatch.setattr(postponed, "_ROOM", 600 * ops)
     _, found = gt.jvp(gt.grad(lambda x: np.sin(np.sum(x * x))), (X,), (X,))
     s = X @ X
     assert_close(found, 2 * X * np.cos(s) - 4 * X * s * np.sin(s))
@@ -54,7 +73,7 @@ def test_results_may_be_asked_for_one_after_another():
 
 
 def test_a_long_program_of_small_ops_keeps_only_what_fits_in_the_room(monkeypatch):
-    monkeypatch.setattr(backlog, "_ROOM", 50_000)
+    monkeypatch.setattr(postponed, "_ROOM", 50_000)
 
     def f(x):
         for _ in range(300):
