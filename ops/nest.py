@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice, repeat
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,12 @@ def _children(nest: Any) -> dict[Any, Any] | None:
 
 def is_flat(nest: Any) -> bool:
     """Whether this is the commonest nest, a plain list or tuple of tensors."""
-    return type(nest) in _SEQUENCES and all(map(isinstance, nest, repeat(Tensor)))
+    if type(nest) not in _SEQUENCES:
+        return False
+    for child in nest:  # noqa: SIM110, since `all` takes three times as long on a short list
+        if not isinstance(child, Tensor):
+            return False
+    return True
 
 
 def has_tensor(nest: Any) -> bool:
@@ -88,7 +93,7 @@ def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: IsLeaf = None
 
 def pack(nest: Any, leaves: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
     """A nest like this one with other leaves, one for each of its own: the inverse of `flatten`."""
-    if type(nest) is list and not is_leaf and all(map(isinstance, nest, repeat(_ARRAYS))):
+    if type(nest) is list and not is_leaf and is_flat(nest):
         return list(islice(leaves, len(nest)))
     return map_leaves(partial(next, iter(leaves)), nest, is_leaf)
 
@@ -109,10 +114,10 @@ def structure(nest: Any) -> Any:
 
 def flatten_like(model: Any, nest: Any, name: str) -> list[Any]:
     """The part of `nest` at each leaf of `model`, which it must match down to there."""
+    if type(nest) in _SEQUENCES and is_flat(model) and len(model) == len(nest):
+        return list(nest)
     if isinstance(model, _ARRAYS):
         return [nest]
-    if is_flat(model) and type(nest) in _SEQUENCES and len(model) == len(nest):
-        return list(nest)
     if isinstance(model, _SEQUENCES) and isinstance(nest, _SEQUENCES) and len(model) == len(nest):
         if is_flat(model):
             return list(nest)
