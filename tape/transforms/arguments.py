@@ -50,7 +50,7 @@ def as_primals(values: Any, call: str, name: str) -> Any:
 def new_tensor(x: Any) -> Tensor:
     """`gt.array`, by the shortest way for a tensor or a plain array of floats."""
     if type(x) is np.ndarray and x.dtype in _FLOATS and not LEASES:
-        return wrap(x.copy("K"))
+        return wrap(x.copy("K") if x.nbytes < buffers.LARGE else buffers.copy_of(x))
     return identity(x) if isinstance(x, Tensor) else array(x)
 
 
@@ -92,8 +92,9 @@ def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
     def plain(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if x._value.nbytes >= buffers.LARGE and id(x) in spare and _owns_its_memory(x):
-            return x._value
+        if x._value.nbytes >= buffers.LARGE:
+            is_spare = id(x) in spare and _owns_its_memory(x)
+            return x._value if is_spare else buffers.copy_of(x._value)
         return np.array(x._value) if x._value.ndim else x._value[()]
 
     spare = () if fresh is None else set(map(id, nest.flatten(fresh)))
