@@ -11,17 +11,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradtape.gradients.registry import registry
+from gradtape.graph.hot import REPEATS
+from gradtape.graph.hot_ops import hot_ops
 from gradtape.ops.listeners import Stack, current, using
 from gradtape.ops.op import Array, Attrs, Op
 from gradtape.ops.operation import NO_ATTRS, ForwardOperation, new_record
 from gradtape.ops.tensor import Tensor, unwrap, wrap
 from gradtape.plan import Plan
+from gradtape.settings import settings
 from gradtape.tape import LEAF, Tape
 from gradtape.transforms.repeated import carry_out
 from gradtape.transforms.tangents import sweep_forward
 
 _LARGEST, _ROOM, _RECORD = 2**14, 2**22, 512  # bytes: of one op's values, of all, and of a record
 _LONG = 6  # ops; a shorter pass is over in the time that it takes to recognise one
+_HEAVY = 2**20  # bytes that a pass reads
 _REMEMBERED, _PATIENCE = 32, 8  # passes
 
 
@@ -39,10 +43,14 @@ class History:
     def add(self, ops: int, nbytes: int) -> None:
         """Note a pass, by how many ops it had and how many bytes they read."""
         self.hope = max(self.hope - 1, 0)
-        if ops >= _LONG:
-            if (digest := hash((ops, nbytes))) in self._digests:
-                self.hope = _PATIENCE
-            self._digests.append(digest)
+        if ops < _LONG and nbytes < _HEAVY:
+            return
+        sightings = self._digests.count(digest := hash((ops, nbytes)))
+        self._digests.append(digest)
+        if sightings and ops >= _LONG:
+            self.hope = _PATIENCE
+        if sightings >= REPEATS and nbytes >= _HEAVY and settings.hot_tapes:
+            hot_ops.serve_tapes()  # large ops are not put off, but each can be compiled by itself
 
 
 history = History()

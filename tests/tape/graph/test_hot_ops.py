@@ -43,6 +43,14 @@ def test_rough_programs():
     assert is_compiled()
 
 
+def test_a_loop_in_forward_mode_is_hot_too():
+    x = np.linspace(-2, 2, 2**17)
+    for _ in range(12):
+        _, tangent = gt.jvp(np.sin, (x,), (x,))
+    assert is_compiled("Sin")
+    np.testing.assert_allclose(tangent, x * np.cos(x), atol=1e-15)
+
+
 def test_a_bad_label_still_raises():
     logits = gt.constant(np.eye(3))
     heat(gt.nn.cross_entropy, logits, np.arange(3))
