@@ -66,7 +66,8 @@ class Runner:
         self._required = list(graph.guards.values())
         self._bound: list[View] = []
         inputs = list(map(self._give_slot, map(_input_view, graph.inputs, examples)))
-        numbers = [(i, x.dtype) for i, x in enumerate(graph.inputs) if x.weak]
+        self._numbers = {i: x.dtype for i, x in enumerate(graph.inputs) if x.weak}
+        numbers = self._numbers.items()
         # Machine code can read a float where it lies, but not a Python int.
         self._conversions = [(i, dtype.type) for i, dtype in numbers if dtype.kind != "f"]
         schedule = Schedule(graph, inputs)
@@ -108,18 +109,18 @@ class Runner:
                 is_small = view.buffer.nbytes < buffers.LARGE
                 (self._small if is_small else self._large).append((shape, dtype))
 
-        # The position in the slots of each result that is a whole new array. The rest are taken.
+        # The position in the slots of each result that is a whole array. The rest are taken.
         whole = {
-            i: view.buffer.slot - 1
+            i: at
             for i, view in enumerate(outputs)
-            if view.buffer.slot > first
-            and view.shape == self._bound[view.buffer.slot - 1].shape
-            and view.is_contiguous
+            if (at := view.buffer.slot - 1) >= 0
+            and at not in self._numbers
+            and view.is_same(self._bound[at])
         }
         self._pick = picker([whole.get(i, -1) for i in range(len(results))])
         self._taken = [(i, view) for i, view in enumerate(results) if i not in whole]
         users = collections.Counter([view.buffer for view in outputs])
-        self.unshared = {i for i in whole if users[outputs[i].buffer] == 1}
+        self.unshared = {i for i in whole if whole[i] >= first and users[outputs[i].buffer] == 1}
 
     def _link(self, steps: list[Launch | Outside]) -> list[_Run | Outside]:
         """Write the table of kernels, and cut it into runs at each NumPy kernel."""
