@@ -16,6 +16,8 @@ from gradtape.graph.passes import optimize
 from gradtape.ops import buffers, random
 from gradtape.settings import settings
 
+Replay = Callable[[Sequence[Any]], list[Any]]
+
 
 class Program:
     """Replays a traced graph on new inputs."""
@@ -32,16 +34,13 @@ class Program:
         self._draws = any(node.op.stateful for node in graph.nodes)
         self.failure = ""  # why the last run that gave None did so
         self.is_native = may_be_native() and not _holds_objects(graph)
-        self._replay: Callable[[Sequence[Any]], list[Any]]
+        self._replay: Replay
         if self.is_native:
-            from gradtape.graph.native.runner import Runner
-
             rest, makers = drawn_ahead(graph)
             drawn = [np.empty(x.shape, x.dtype) for x in rest.inputs[len(self.used) :]]
-            self._replay = runner = Runner(rest, [examples[i] for i in self.used] + drawn)
+            self._replay = run = self._machine_code(rest, [examples[i] for i in self.used] + drawn)
             if makers:
-                self._replay = lambda inputs: runner([*inputs, *map(operator.call, makers)])
-            self.is_native, self.unshared = runner.pays, runner.unshared
+                self._replay = lambda inputs: run([*inputs, *map(operator.call, makers)])
         if self.is_native:
             buffers.give_back()  # its arena does the work of what the ops have pooled
         else:
@@ -49,6 +48,15 @@ class Program:
             self.unshared = writer.unshared
             # A replay may follow a branch that a guard then rejects, so it gives no warnings.
             self._replay = np.errstate(all="ignore")(writer.function())
+
+    def _machine_code(self, graph: Graph, examples: list[Any]) -> Replay:
+        if not graph.nodes:  # the draws that come first, or the update that comes last, are all
+            return Writer(graph).function()
+        from gradtape.graph.native.runner import Runner
+
+        runner = Runner(graph, examples)
+        self.is_native, self.unshared = runner.pays, runner.unshared
+        return runner
 
     @functools.cached_property
     def source(self) -> str:
