@@ -44,11 +44,6 @@ class Measurement:
         """Whether the rule is consistent with the differences."""
         return self.comparison.agrees and not self.misses_a_vertical
 
-    @property
-    def passes(self) -> bool:
-        """Whether it is so with no wider allowance for a solver than a pass may have."""
-        return self.agrees and self.excused <= MOST_THAT_PASSES
-
 
 class Gauge:
     """Takes the measurements of one input. `slots` are its finite elements."""
@@ -74,16 +69,16 @@ class Gauge:
         line = self.function.line(slots, direction)
         slope, *lenient = careful_slopes(line)
         literal = self._compared(slots, direction, slope)
-        if literal.passes:
+        if literal.agrees:
             return literal
 
         # Two appeals, each of which needs evidence from the function itself.
-        if lenient and (appeal := self._compared(slots, direction, lenient[0])).passes:
+        if lenient and (appeal := self._compared(slots, direction, lenient[0])).agrees:
             return replace(appeal, note=STAIRS)
         most = MOST_THAT_PASSES * np.abs(slope.value).max()
-        if self._compared(slots, direction, slope.blurred(most)).passes:
+        if self._compared(slots, direction, slope.blurred(most)).agrees:
             blurred = slope.blurred(np.minimum(error_from_jumps(line), most))
-            if (appeal := self._compared(slots, direction, blurred)).passes:
+            if (appeal := self._compared(slots, direction, blurred)).agrees:
                 return replace(appeal, note=SOLVER)
         return literal
 
@@ -103,12 +98,9 @@ class Gauge:
             return measured
         # A solver's error is relative to its whole result, so a small slope gets no less of it.
         typical = max(_root_mean_square(slope.value), self._typical_slope * math.sqrt(slots.size))
-        for excused in min(self.solver.slack, MOST_THAT_PASSES), self.solver.slack:
-            blurred = slope.blurred(excused * (np.abs(slope.value) + typical))
-            comparison = self.compare(slots, direction, blurred)
-            if comparison.agrees:
-                break
-        return replace(measured, comparison=comparison, excused=excused)
+        blurred = slope.blurred(self.solver.slack * (np.abs(slope.value) + typical))
+        comparison = self.compare(slots, direction, blurred)
+        return replace(measured, comparison=comparison, excused=self.solver.slack)
 
     @cached_property
     def _typical_slope(self) -> float:

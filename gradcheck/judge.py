@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,12 +11,13 @@ import numpy as np
 
 from gradtape.gradcheck.compare import Comparer, ForwardComparer, ReverseComparer
 from gradtape.gradcheck.diagnosis import Diagnosis
-from gradtape.gradcheck.gauge import Gauge
+from gradtape.gradcheck.gauge import SOLVER, Gauge
 from gradtape.gradcheck.picture import Picture
 from gradtape.gradcheck.problem import Array, ArrayMap, Claim, Function, signed, widened
 from gradtape.gradcheck.promises import BrokenPromise, guarded, require_linear, require_unchanged
 from gradtape.gradcheck.report import Report
-from gradtape.gradcheck.search import Search
+from gradtape.gradcheck.search import KINK, Search
+from gradtape.gradcheck.solvers import Solver, tightened
 
 # Takes the inputs; returns the map from upstreams to gradients, or from tangents to tangents.
 Linearize = Callable[[Sequence[Array]], ArrayMap]
@@ -34,18 +37,42 @@ class Judge:
     ) -> None:
         self._forward, self._linearize, self._mode = forward, linearize, mode
         self._names, self._output_names = names, output_names
+        self._tried: tuple[Function | Claim, ...] = ()
         # A stream of its own, or inputs drawn from the same seed would equal the directions.
         self._rng = np.random.default_rng([seed, 0x6772_6164])
 
     def __call__(self, arrays: Sequence[Array], name: str) -> Report:
         """Return the report on the derivative at `arrays`."""
-        try:
-            with np.errstate(all="ignore"):  # steps leave the domain on purpose
-                report = self._judge(arrays)
-        except BrokenPromise as broken:
-            report = Report(name, [broken.failure])
+        report = self._attempt(arrays)
+        # A loose solver may spoil a pass too: its noise can hide a small error.
+        is_clear = report and all(note.endswith((SOLVER, KINK)) for note in report.notes)
+        if not is_clear and (solver := self._solver()):
+            report = self._with_tight_solvers(arrays, solver, report)
         report.name = name
         report.failures = [replace(failure, mode=self._mode) for failure in report.failures]
+        return report
+
+    def _attempt(self, arrays: Sequence[Array]) -> Report:
+        try:
+            with np.errstate(all="ignore"):  # steps leave the domain on purpose
+                return self._judge(arrays)
+        except BrokenPromise as broken:
+            return Report("", [broken.failure])
+
+    def _solver(self) -> Solver | None:
+        with contextlib.suppress(BrokenPromise), np.errstate(all="ignore"):
+            return max(filter(None, [each.solver for each in self._tried]), default=None)
+        return None
+
+    def _with_tight_solvers(self, arrays: Sequence[Array], solver: Solver, loose: Report) -> Report:
+        """Judge again, to tell a solver that stops early from a rule that is off."""
+        try:
+            with tightened(), warnings.catch_warnings(action="ignore"):
+                report = self._attempt(arrays)
+        except Exception:  # the function insists that its solver converges, say
+            loose.notes.append(f"{solver}. If the gap is small, tighten that and check again")
+            return loose
+        report.notes.append(f"{solver}, so it was tightened for this check")
         return report
 
     def _judge(self, arrays: Sequence[Array]) -> Report:
@@ -99,9 +126,9 @@ class Judge:
         like, names = arrays, self._names
         if self._mode == "forward":
             like, names = results, function.outputs.names
-        return function, Claim.about(
-            function, self._mode, guarded(watching_the_inputs, like, names)
-        )
+        claim = Claim.about(function, self._mode, guarded(watching_the_inputs, like, names))
+        self._tried = function, claim
+        return function, claim
 
     def _search(self, function: Function, claim: Claim) -> Report:
         compare: Comparer = ForwardComparer(function, claim)
@@ -125,10 +152,6 @@ class Judge:
                 report.doubts.append(f"{remark} at {_elements(function, slots)}")
         if report.verdict != "pass" and _is_random(function, tries=24):
             return _random_report()
-        if report.failures and gauge.solver:
-            report.notes.append(
-                f"{gauge.solver}. If the gap is small, tighten that and check again"
-            )
         if not function.finite.all():
             output = function.outputs.describe(int(np.argmin(function.finite)))
             # A NaN from finite inputs means that the point is outside the function's domain.

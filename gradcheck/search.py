@@ -28,7 +28,7 @@ UNBOUNDED = "not finite, and so not checked"
 JUMP = "the function is discontinuous"
 UNDEFINED = "the function has no finite value or slope"
 NOISY = "the function's noise drowns its slope"
-LOOSE = "{}: tighten that for the check. Either the solver or the rule is slightly off"
+
 SCATTERED = "groups of elements disagree, but no single element does"
 
 
@@ -70,7 +70,7 @@ class Search:
         """Settle what can be settled about a group, and return the parts that remain."""
         quick = self._gauge.quick(group)
         if group.size == 1:
-            self._conclude(quick if quick.passes and quick.slope.sharp else self._careful(group))
+            self._conclude(quick if quick.agrees and quick.slope.sharp else self._careful(group))
             return []
         if not quick.agrees and self._convict(quick, careful=False):
             return []
@@ -191,9 +191,7 @@ class Search:
                 _remark(found.notes, FAINT, slots)
 
     def _note_excuse(self, measured: Measurement) -> None:
-        if not measured.passes:
-            _remark(self._found.doubts, LOOSE.format(self._gauge.solver), measured.slots)
-        elif measured.excused:
+        if measured.excused:
             _remark(self._found.notes, SOLVER, measured.slots)
 
     def _keep_pairs(self, measured: Measurement) -> None:

@@ -3,13 +3,16 @@
 Differences measure the slope of what was computed, which is as inexact as its value. The rule for
 the exact solution is no less right for that. But it gets no allowance without evidence of a solver:
 a call of one of SciPy's, or the tiny jumps that a stopping rule leaves in the function.
+Where that small allowance is not enough, SciPy's solvers are made to run on for the check.
 """
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import NamedTuple
 
@@ -20,6 +23,8 @@ from gradtape.gradcheck.line import Floats, Line
 MOST_THAT_PASSES = 1e-4  # relative to the slopes; a wider allowance could hide a wrong rule
 _PACKAGES = ("scipy.integrate.", "scipy.optimize.", "scipy.sparse.linalg.")
 _TOLERANCE = re.compile(r"[a-z]{0,2}tol|epsabs|epsrel")
+_TIGHT = 1e-8
+_TIGHT_LINEAR = 1e-13  # its error is its residual times a condition number
 
 
 class Solver(NamedTuple):
@@ -32,7 +37,7 @@ class Solver(NamedTuple):
     @property
     def slack(self) -> float:
         """The relative error to expect in a slope. Errors add up over a solver's steps."""
-        return min(30 * self.tolerance, 0.03)
+        return min(30 * self.tolerance, MOST_THAT_PASSES)
 
     def __str__(self) -> str:
         return f"{self.name} stops at {self.keyword}={self.tolerance:.3g}"
@@ -42,7 +47,36 @@ def loosest_solver(run: Callable[[], object]) -> Solver | None:
     """Run something, and return the loosest of the solvers that it calls."""
     if not any(package[:-1] in sys.modules for package in _PACKAGES):
         return None
-    calls: dict[FrameType, Solver] = {}
+    found: list[Solver] = []
+
+    def note(name: str, _: FrameType, tolerances: dict[str, float]) -> None:
+        found.extend(Solver(value, keyword, name) for keyword, value in tolerances.items())
+
+    with _on_each_solver(note):
+        run()
+    return max(found, default=None)
+
+
+def tightened() -> AbstractContextManager[None]:
+    """A block in which SciPy's solvers get tight tolerances, whatever they are called with."""
+
+    def tighten(_: str, frame: FrameType, tolerances: dict[str, float]) -> None:
+        arguments = frame.f_locals  # which a trace function may change, as a debugger does
+        is_linear = frame.f_globals["__name__"].startswith("scipy.sparse.")
+        for keyword, value in tolerances.items():
+            tight = _TIGHT_LINEAR if is_linear else _TIGHT
+            arguments[keyword] = min(value, max(tight * value / max(tolerances.values()), 1e-13))
+        for keyword in ("iter_lim", "maxiter") if is_linear and "b" in arguments else ():
+            if arguments.get(keyword, 0) is None:  # the default may be too few steps for that
+                arguments[keyword] = 50 * np.size(arguments["b"])
+
+    return _on_each_solver(tighten)
+
+
+@contextmanager
+def _on_each_solver(action: Callable[[str, FrameType, dict[str, float]], None]) -> Iterator[None]:
+    """For a block, act on each solver that starts: its name, a frame, and the tolerances in it."""
+    handled: deque[FrameType] = deque(maxlen=32)
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:
         if not _is_in_a_solver(frame):
@@ -51,22 +85,22 @@ def loosest_solver(run: Callable[[], object]) -> Solver | None:
         while call.f_back and _is_in_a_solver(call.f_back):
             call = call.f_back
         # The first tolerances in a call are the user's. Later ones steer single steps.
-        if call not in calls:
-            stated = [
-                Solver(value, keyword, call.f_code.co_name)
+        if call not in handled:
+            stated = {
+                keyword: value
                 for keyword, value in frame.f_locals.items()
-                if _TOLERANCE.fullmatch(keyword) and isinstance(value, float)
-            ]
+                if _TOLERANCE.fullmatch(keyword) and isinstance(value, float) and value > 0
+            }
             if stated:
-                calls[call] = max(stated)
+                handled.append(call)
+                action(call.f_code.co_name, frame, stated)
 
     previous = sys.gettrace()
     try:
         sys.settrace(on_call)
-        run()
+        yield
     finally:
         sys.settrace(previous)
-    return max(calls.values(), default=None)
 
 
 def _is_in_a_solver(frame: FrameType) -> bool:

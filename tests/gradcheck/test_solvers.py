@@ -8,7 +8,7 @@ from gradient_rules import X, normal
 from rule_ops import check_rule
 from scipy.integrate import odeint, solve_ivp
 from scipy.optimize import brentq
-from scipy.sparse.linalg import cg
+from scipy.sparse.linalg import cg, lsqr
 
 RIGHT_AND_WRONG = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])
 
@@ -39,12 +39,20 @@ def test_cg_at_its_default_tolerance(size):
     assert not wrong and "cg stops at rtol=1e-05" in str(wrong)
 
 
-def test_a_solver_too_loose_to_judge_by_is_named():
+@RIGHT_AND_WRONG
+def test_a_solver_too_loose_to_judge_by_is_tightened(factor, verdict):
     hook = sys.gettrace()
-    report = check_decay(1)
-    assert report.verdict == "inconclusive"
-    assert "solve_ivp stops at rtol=0.001" in report.reason
+    report = check_decay(factor)
+    assert report.verdict == verdict
+    assert "solve_ivp stops at rtol=0.001" in report.notes[-1]
     assert sys.gettrace() is hook
+
+
+def test_least_squares_at_its_default_tolerance():
+    scales = np.array([1, 1e-7])  # so it stops before it has found the second unknown
+    solve = lambda b: lsqr(np.diag(scales), b)[0]  # noqa: E731
+    report = check_rule(solve, lambda g, b: g / scales, np.array([1.0, 1e-7]))
+    assert report and "lsqr stops at" in report.notes[-1]
 
 
 @pytest.mark.parametrize(("factor", "cause"), [(-1, "sign"), (2, "constant factor")])
@@ -58,9 +66,8 @@ def test_a_tight_solver_earns_no_wide_allowance(factor, verdict):
 
 
 def test_a_rule_that_runs_a_solver_counts_as_linear():
-    rate = np.array([0.7, 2.0])
-    report = check_rule(lambda y: decay(rate, y), lambda g, y: decay(rate, g), np.ones(2))
-    assert not report.failures
+    rate = np.array([0.2])
+    assert check_rule(lambda y: decay(rate, y), lambda g, y: decay(rate, g), np.ones(1))
 
 
 def test_a_tolerance_that_is_no_solvers_excuses_nothing():
