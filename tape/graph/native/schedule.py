@@ -174,6 +174,7 @@ class Schedule:
 
     def _view(self, node: Node, view: View) -> View:
         name, attrs, shape = node.op.name, node.attrs, node.outputs[0].shape
+        assert not view.window, "only a loop can read the result of Place"
         if name == "Reshape":
             return view.reshaped(shape) or self._copy(view).reshaped(shape)  # type: ignore[return-value]
         if name == "Transpose":

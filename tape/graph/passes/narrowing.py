@@ -69,6 +69,8 @@ def _narrowed(node: Node, cut: Node) -> list[Node]:
     has_effect = op.foreign or op.stateful or op.check or op.raises
     if op.kind != "elementwise" or has_effect or len(node.outputs) > 1:
         return []
+    if any(x.node and x.node.op.name == "Place" for x in node.inputs):
+        return []  # machine code can read that op's result only whole
     steps: dict[Value, Node] = {}
     for x in node.inputs:
         if x.size > 1:

@@ -43,6 +43,15 @@ def test_slices_of_broadcasts_and_joins(index, back_end):
     compiled_on(f, *[whole_numbers(rng, shape) for shape in [(5, 9), (9,), (5, 1)]])
 
 
+@pytest.mark.parametrize("rows", [3, 200])
+def test_slices_of_values_with_zeros_around_them(rows, back_end):
+    def f(x):
+        gradient = gt.grad(lambda x: np.sum(x[1:] ** 2))(x)
+        return gradient[1:, :2] * 2, np.pad(x + 1, 2)[2:, 1:3]
+
+    compiled_on(f, whole_numbers(np.random.default_rng(0), (rows, 4)))
+
+
 def test_a_product_is_not_computed_just_to_look_for_nan(back_end):
     def f(w, x):
         gradient = gt.grad(lambda w: np.sum(np.where(x[:, :1] < 9, x @ w, 0) ** 2))
