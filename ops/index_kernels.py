@@ -111,8 +111,9 @@ def read(x: Array, *arrays: Array, index: Template) -> Array:
 
 def write_alone(total: Array, index: Template, values: Array) -> None:
     """Fill `total` with values at an index that has no arrays, and with zeros elsewhere."""
-    is_box = all(type(entry) is slice and entry.step is None for entry in index)
-    if is_box and total.nbytes >= buffers.LARGE and 2 * values.size > total.size:
+    if total.nbytes < buffers.LARGE:
+        total.fill(0)
+    elif 2 * values.size > total.size and all(type(x) is slice and x.step is None for x in index):
         for axis, entry in enumerate(index):  # only the margins need clearing
             start, stop, _ = entry.indices(total.shape[axis])
             total[(*index[:axis], slice(start))] = total[(*index[:axis], slice(stop, None))] = 0
@@ -143,14 +144,20 @@ def write_tile(total: Array, index: Template, values: Array) -> None:
     tile[...] = values
 
 
-def add_at(total: Array, index: Template, arrays: Sequence[Array], values: Array) -> None:
-    """`np.add.at` into a C-ordered array: many times faster, and with no drift in float32."""
+def add_at(
+    total: Array, index: Template, arrays: Sequence[Array], values: Array, is_zero: bool = False
+) -> None:
+    """`np.add.at` into a C-ordered array: many times faster, and with no drift in float32.
+
+    `is_zero` promises that the total holds only zeros so far.
+    """
     if values.size <= _FEW or not total.size:
         return np.add.at(total, fill(index, arrays), values)
     values = values.astype(total.dtype, copy=False)
     if index == (ARRAY,):  # whole rows, as in an embedding
         rows = _from_the_front(arrays[0], len(total)).reshape(-1)
-        return _add_rows(total.reshape(len(total), -1), rows, values.reshape(len(rows), -1))
+        table, terms = total.reshape(len(total), -1), values.reshape(len(rows), -1)
+        return _add_rows(table, rows, terms, is_zero)
     places = positions(total.shape, index, arrays).reshape(-1)
     return _add_rows(total.reshape(-1, 1), places, values.reshape(-1, 1))
 
@@ -164,7 +171,7 @@ def _rounds(rows: Array) -> list[Array]:
     return [order[earlier == n] for n in range(count)] if count <= _ROUNDS else []
 
 
-def _add_rows(total: Array, rows: Array, values: Array) -> None:
+def _add_rows(total: Array, rows: Array, values: Array, is_zero: bool = False) -> None:
     if total.shape[1] >= 32 and len(rows) >= 8 * len(total) and values.size >= _MANY * len(total):
         # Each total has many terms, so gather them and add them up at once.
         values = np.ascontiguousarray(values)  # or else `take` would copy them all for each group
@@ -174,6 +181,9 @@ def _add_rows(total: Array, rows: Array, values: Array) -> None:
         ):
             line += np.add.reduce(values.take(group, 0), 0, total_dtype(total.dtype, len(rows)))
     elif 32 <= total.shape[1] < _WIDE and values.size >= 2**14 and (rounds := _rounds(rows)):
+        if is_zero:
+            first = rounds.pop(0)
+            total[rows[first]] = values[first]
         for chosen in rounds:
             total[rows[chosen]] += values[chosen]
     elif total.dtype.char in "fF" and len(rows) > _FEW:

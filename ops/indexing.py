@@ -86,7 +86,7 @@ def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array
         write_alone(result, indices[0], inputs[0])
     else:
         result.fill(0)
-        add_at(result, indices[0], inputs[1:], inputs[0])
+        add_at(result, indices[0], inputs[1:], inputs[0], is_zero=True)
     return result
 
 

@@ -154,9 +154,16 @@ def kron(a: Array, b: Array) -> Array:
     return arranged(blocks, interleaved, tuple(map(operator.mul, a_shape, b_shape)))
 
 
+_NEXT, _PREVIOUS = np.array([1, 2, 0]), np.array([2, 0, 1])  # for each component
+
+
 def _cross(a: Array, b: Array) -> Array:
+    return a.take(_NEXT, -1) * b.take(_PREVIOUS, -1) - a.take(_PREVIOUS, -1) * b.take(_NEXT, -1)
+
+
+def _large_cross(a: Array, b: Array) -> Array:
     result = buffers.empty(np.broadcast_shapes(a.shape, b.shape), np.result_type(a, b))
-    for i, j, k in ((0, 1, 2), (1, 2, 0), (2, 0, 1)):
+    for i, (j, k) in enumerate(zip(_NEXT, _PREVIOUS, strict=True)):
         component = np.multiply(a[..., j], b[..., k], out=result[..., i])
         component -= a[..., k] * b[..., j]
     return result
@@ -167,6 +174,7 @@ crossed = primitive(
     _cross,
     kind="multilinear",
     arity=2,
+    large_kernel=_large_cross,
     batch=broadcasting(1, 1),
     shape=np.broadcast_shapes,
 )
@@ -179,12 +187,13 @@ def cross(
     """The cross product. A vector of length 2 has no z component; two of them give only z."""
     if axis is not None:
         axisa = axisb = axisc = axis
-    a, b = with_last(operand(a), axisa), with_last(operand(b), axisb)
+    a, b = with_last(op_input(a), axisa), with_last(op_input(b), axisb)
     if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
         raise ValueError(
             f"cross got vectors of lengths {a.shape[-1]} and {b.shape[-1]}. Each must be 2 or 3."
         )
     if a.shape[-1] == b.shape[-1] == 2:
+        a, b = operand(a), operand(b)
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     a, b = (
         x if x.shape[-1] == 3 else np.concatenate([x, zeros((*x.shape[:-1], 1), x.dtype)], -1)

@@ -121,6 +121,9 @@ def sum(
     where: Array = True,
 ) -> Array:
     """The sum over the given axes."""
+    if dtype is out is initial is None and where is True:
+        a = op_input(a)
+        return summed(a, axis=as_axes(axis, a.ndim), keepdims=bool(keepdims))
     refuse(out=out)
     a = in_dtype(op_input(a), dtype)
     total = summed(masked(a, where, 0), axis=as_axes(axis, a.ndim), keepdims=bool(keepdims))

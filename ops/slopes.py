@@ -125,10 +125,15 @@ def _sinc(x: Array, order: int) -> Array:
         far = ((-1) ** (n // 2) * waves[n % 2] - n * far) / t
     # Near 0 that cancels, so differentiate the Taylor series instead.
     t = np.pi * np.where(near, x, 0)
+    close = polynomial(_sinc_series(order), t * t)
+    return np.pi**order * np.where(near, close * t if order % 2 else close, far)
+
+
+@functools.cache
+def _sinc_series(order: int) -> list[float]:
     first = (order + 1) // 2
     terms = range(first, first + 9)
-    series = [(-1) ** k / ((2 * k + 1) * math.factorial(2 * k - order)) for k in terms]
-    return np.pi**order * np.where(near, polynomial(series, t * t) * t ** (order % 2), far)
+    return [(-1) ** k / ((2 * k + 1) * math.factorial(2 * k - order)) for k in terms]
 
 
 # The derivative of sinc of the given order.

@@ -13,7 +13,7 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import where as choose
 from gradtape.ops.indexing import along
 from gradtape.ops.op import Array, Shape
-from gradtape.ops.operands import in_dtype
+from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported
 from gradtape.ops.reductions import as_axes, as_rows, masked, reduced_shape, total_dtype
 from gradtape.ops.segments import segment_max, segment_sum
@@ -49,8 +49,8 @@ _log_total = primitive("LogAddExpReduce", _log_total_kernel, kind="reduction", a
 
 
 def _converted(ufunc: np.ufunc, array: Array, dtype: Any) -> Array:
-    """The operand in the dtype of the result."""
-    array = operand(array)
+    """The input of one op, in the dtype of the result."""
+    array = op_input(array)
     return in_dtype(array, reduced_dtype(ufunc, array.dtype, dtype))
 
 
@@ -65,7 +65,7 @@ def reduce(
     where: Array = True,
 ) -> Array:
     """`ufunc.reduce`: combine all elements along the given axes."""
-    x = _converted(ufunc, array, dtype)
+    x = _converted(ufunc, operand(array), dtype)
     axes = as_axes(axis, x.ndim)
     if ufunc in _REDUCTIONS:
         total = _REDUCTIONS[ufunc](x, axes, keepdims=keepdims, initial=initial, where=where)
@@ -101,6 +101,7 @@ def accumulate(ufunc: np.ufunc, array: Array, axis: int = 0, dtype: Any = None) 
         return _RUNNING[ufunc](x, axis, x.dtype)
     if ufunc in (np.maximum, np.minimum) and x.dtype.kind in "fc":
         return running_extreme(x, axis=axis, largest=ufunc is np.maximum)
+    x = operand(x)
     if ufunc in _ASSOCIATIVE or x.shape[axis] == 0:
         return scan(lambda a, b: [ufunc(a, b)], x.swapaxes(axis, -1))[0].swapaxes(axis, -1)
     return stack(itertools.accumulate(np.unstack(x, axis=axis), ufunc), axis)
@@ -110,7 +111,7 @@ def reduceat(
     ufunc: np.ufunc, array: Array, indices: Array, axis: int = 0, dtype: Any = None
 ) -> Array:
     """`ufunc.reduceat`: reduce from each index to the next, or just take it if that is no later."""
-    x = _converted(ufunc, array, dtype)
+    x = _converted(ufunc, operand(array), dtype)
     axis = normalize_axis_index(axis, x.ndim)
     starts = np.asarray(indices).astype(np.intp, casting="same_kind" if len(indices) else "unsafe")
     if np.any((starts < 0) | (starts >= x.shape[axis])):

@@ -11,7 +11,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import clip, floor_divide, power, remainder, select, trunc
-from gradtape.ops.matrices import holds_everywhere
+from gradtape.ops.matrices import float_input, holds_everywhere
 from gradtape.ops.op import Array, same_shape
 from gradtape.ops.operands import in_dtype, op_input
 from gradtape.ops.overrides import IMPLEMENTATIONS, Unsupported, implements, ufunc_op
@@ -118,7 +118,7 @@ def frexp(x: Array, /) -> tuple[Array, Array]:
 @implements(np.sinc)
 def sinc(x: Array) -> Array:
     """`sin(pi * x) / (pi * x)`, which is smooth at 0."""
-    return sinc_derivative(as_float(x), order=0)
+    return sinc_derivative(float_input(x), order=0)
 
 
 @implements(np.i0)

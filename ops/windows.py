@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import as_strided
 from numpy.lib.stride_tricks import sliding_window_view as numpy_windows
 
 from gradtape.ops import buffers
@@ -25,6 +26,13 @@ def _overlapped_shape(shape: Shape, axis: int) -> Shape:
     return with_length(shape[:-1], axis, shape[axis] + shape[-1] - 1)
 
 
+def _slide(x: Array, size: int, axis: int) -> Array:
+    if not 0 <= size <= x.shape[axis]:
+        return numpy_windows(x, size, axis)  # which explains; it takes four times as long as this
+    shape, strides = _windows_shape(x.shape, size, axis), (*x.strides, x.strides[axis])
+    return as_strided(x, shape, strides, writeable=False)
+
+
 def _overlap_add(windows: Array, axis: int) -> Array:
     shape = _overlapped_shape(windows.shape, axis)
     if windows.shape[axis] < windows.shape[-1]:  # the two axes play the same part: loop the shorter
@@ -39,9 +47,7 @@ def _overlap_add(windows: Array, axis: int) -> Array:
 
 _LINEAR: dict[str, Any] = {"kind": "linear", "arity": 1, "batch": along_axis}
 # The windows along one axis, as a new last axis; and its transpose, which adds them up in place.
-slide = primitive(
-    "Slide", lambda x, size, axis: numpy_windows(x, size, axis), shape=_windows_shape, **_LINEAR
-)
+slide = primitive("Slide", _slide, shape=_windows_shape, **_LINEAR)
 overlap_add = primitive("OverlapAdd", _overlap_add, shape=_overlapped_shape, **_LINEAR)
 
 

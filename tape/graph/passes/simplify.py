@@ -10,6 +10,7 @@ _PASS_ON = {
     "Cast",
     "Conjugate",
     "Identity",
+    "NoDerivative",
     "Real",
     "Reshape",
     "StopGradient",
