@@ -24,6 +24,7 @@ from gradtape.ops.softmax import less_maximum, log_total
 
 _FLOAT32_ROWS = 4096  # that may be added to a table one by one before rounding shows
 _FEW_PIECES = 8
+_ROW_COST = 32  # elements that a loop moves in the time that NumPy takes for one index
 _SMALL = 4096  # elements, below which extra passes cost less than a call of NumPy
 
 
@@ -63,7 +64,7 @@ def _has_rows(index: Any) -> bool:
 def _get_rows(x: Array, *arrays: Array, index: Any) -> Array:
     shape = selected_shape(x.shape, *[each.shape for each in arrays], index=index)
     # The table may be a copy, which a few elements of a large array would not pay for.
-    is_sparse = index != (ARRAY,) and x.size > _SMALL + 32 * math.prod(shape)
+    is_sparse = index != (ARRAY,) and x.size > _SMALL + _ROW_COST * math.prod(shape)
     if is_sparse or not _has_rows(index):
         return None
     rows, table = _as_rows(x.shape, index, arrays)
@@ -74,9 +75,9 @@ def _add_rows(piece: Piece, shape: Shape) -> Array:
     values, index, arrays = piece
     terms = math.prod(np.broadcast_shapes(*[x.shape for x in arrays]))
     drifts = values.dtype == np.float32 and terms > _FLOAT32_ROWS
-    if drifts and math.prod(shape) > 2 * values.size:  # NumPy widens only the rows that occur
-        return None
     rows, table = _as_rows(shape, index, arrays)
+    if drifts and math.prod(shape) > 2 * values.size + _ROW_COST * rows.size:
+        return None  # NumPy widens only the rows that occur, rather than the whole table
     addends = values.astype(np.float64 if drifts else values.dtype).reshape(-1, table[1])
     return apply(ADD_ROWS, (addends, rows), {"shape": table}).astype(values.dtype).reshape(shape)
 
