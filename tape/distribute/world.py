@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradtape.launcher import is_awaited
+from gradtape.launcher import is_awaited, watching_siblings
 
 # Launchers tell their processes how many they are, or at least which of them each one is.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -121,7 +121,9 @@ def world() -> World | None:
         return None
     try:
         import threadpoolctl  # noqa: F401
-        from mpi4py import MPI
+
+        with watching_siblings():
+            from mpi4py import MPI
     except ImportError as error:
         raise ImportError(
             f"gt.distribute was started by an MPI launcher, and needs {error.name} for that. "

@@ -46,6 +46,7 @@ def test_a_rank_that_stops_ends_the_job(how, message, tmp_path):
 @pytest.mark.parametrize(
     ("imported", "stop", "message"),
     [
+        ("sys", "sys.exit()", "Only 1 of this host's 2 ranks"),
         ("gradtape", "raise OSError('no data')", "no data"),
         ("gradtape.distribute", "raise OSError('no data')", "no data\nThis happened on rank 1"),
         ("gradtape.distribute", "raise SystemExit", "rank 1 at the end of its script"),
@@ -55,7 +56,7 @@ def test_a_rank_that_stops_before_joining_ends_the_job(imported, stop, message, 
     code = (
         f"import os, {imported}\n"
         f"if os.environ['PMI_RANK'] == '1': {stop}\n"
-        "gradtape.distribute.average(1.0)"
+        "import gradtape; gradtape.distribute.average(1.0)"
     )
     job = run_ranks(2, "-c", code, folder=tmp_path)
     assert job.returncode != 0
