@@ -81,6 +81,13 @@ def filled(result: Array, values: Array) -> Array:
     return result
 
 
+def zeroed(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """New zeros to write to: if they are many, in a reused buffer."""
+    if math.prod(shape) * dtype.itemsize < buffers.LARGE:
+        return np.zeros(shape, dtype)
+    return filled(buffers.empty(shape, dtype), 0)
+
+
 def blockwise(formula: Callable[..., Any]) -> Callable[..., Any]:
     """The large kernel of an elementwise formula of several steps."""
 

@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched
+from gradtape.ops.blocks import zeroed
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.reductions import sum_kernel
@@ -39,8 +40,7 @@ def _canvas(count: int, shape: Shape, padding: Padding, dtype: Any) -> tuple[Arr
     """Zeros for some padded images, and a view of the part inside the padding."""
     (top, bottom), (left, right) = padding
     _, height, width, channels = shape
-    canvas = buffers.empty((count, top + height + bottom, left + width + right, channels), dtype)
-    canvas.fill(0)
+    canvas = zeroed((count, top + height + bottom, left + width + right, channels), dtype)
     return canvas, canvas[:, top : top + height, left : left + width]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
+from gradtape.ops.blocks import zeroed
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import select
 from gradtape.ops.op import Array, Shape
@@ -28,8 +28,7 @@ def _embedded_shape(v: Shape, offset: int, axis: Shape, sides: Shape) -> Shape:
 
 
 def _embed(v: Array, offset: int, axis: Shape, sides: Shape) -> Array:
-    result = buffers.empty(_embedded_shape(v.shape, offset, axis, sides), v.dtype)
-    result.fill(0)
+    result = zeroed(_embedded_shape(v.shape, offset, axis, sides), v.dtype)
     places = result.diagonal(offset, *axis)
     places.flags.writeable = True
     places[...] = v

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.blocks import filled, pooled
+from gradtape.ops.blocks import filled, pooled, zeroed
 from gradtape.ops.index import ARRAY, Template, axes_used, fill, selected_shape
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.reductions import total_dtype
@@ -192,8 +192,7 @@ def _add_rows(total: Array, rows: Array, values: Array, is_zero: bool = False) -
         if len(rows) * 4 < len(total):  # only the rows that occur need a total
             found, rows = np.unique(rows, return_inverse=True)
         count = len(total) if type(found) is slice else len(found)
-        wide = buffers.empty((count, total.shape[1]), np.result_type(total.dtype, float))
-        wide.fill(0)
+        wide = zeroed((count, total.shape[1]), np.result_type(total.dtype, float))
         _add_rows(wide, rows, values)
         total[found] += wide
     elif total.shape[1] >= _WIDE:

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched, batch_size, with_rank
+from gradtape.ops.blocks import zeroed
 from gradtape.ops.dispatch import apply, primitive
 from gradtape.ops.index import ARRAY, Template, fill, parse, selected_shape
 from gradtape.ops.index_kernels import add_at, are_tiles, positions, read, write_alone, write_tile
@@ -81,11 +82,11 @@ def _add_up(pieces: Sequence[Piece], shape: Shape) -> Array:
 def _scatter(*inputs: Array, indices: Sequence[Template], shape: Shape) -> Array:
     if len(indices) > 1 or inputs[0].dtype.char == "e":
         return _add_up(list(split_pieces(inputs, indices)), shape)
-    result = buffers.empty(shape, inputs[0].dtype)
     if len(inputs) == 1:
+        result = buffers.empty(shape, inputs[0].dtype)
         write_alone(result, indices[0], inputs[0])
     else:
-        result.fill(0)
+        result = zeroed(shape, inputs[0].dtype)
         add_at(result, indices[0], inputs[1:], inputs[0], is_zero=True)
     return result
 
@@ -244,6 +245,8 @@ def take_index(x: Array, index: Any) -> Array:
     """`x[index]` as an op, even where `x` is a plain array and the index holds tensors."""
     if type(index) is int:
         return _get(x, index=(index,))
+    if type(index) is Tensor and index.dtype.kind == "i":
+        return apply(OPS["GetItem"], (x, index), {"index": (ARRAY,)})
     return get_item(x, *parse(index, x.shape))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradtape.ops import buffers
 from gradtape.ops.batching import all_examples, along_axis
+from gradtape.ops.blocks import zeroed
 from gradtape.ops.cumulative import accumulate_kernel, scan
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import large_where
@@ -142,8 +143,7 @@ def _up_to_last(matter: Array, axis: int) -> tuple[slice, ...]:
 def _running_product_slopes(x: Array, weights: Array, axis: int) -> Array:
     if (result := _attempt(lambda: _by_division(x, weights, axis))) is not None:
         return result
-    result = buffers.empty(x.shape, np.result_type(x, weights))
-    result.fill(0)
+    result = zeroed(x.shape, np.result_type(x, weights))
     with np.errstate(all="ignore"):
         # A long product often dies away for good, at its second zero or by underflow. Only the
         # part before that needs care.

@@ -8,8 +8,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import as_strided
 from numpy.lib.stride_tricks import sliding_window_view as numpy_windows
 
-from gradtape.ops import buffers
 from gradtape.ops.batching import along_axis
+from gradtape.ops.blocks import zeroed
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import Unsupported, implements
@@ -37,8 +37,7 @@ def _overlap_add(windows: Array, axis: int) -> Array:
     shape = _overlapped_shape(windows.shape, axis)
     if windows.shape[axis] < windows.shape[-1]:  # the two axes play the same part: loop the shorter
         windows = windows.swapaxes(axis, -1)
-    total = buffers.empty(shape, total_dtype(windows.dtype, windows.shape[-1]))
-    total.fill(0)
+    total = zeroed(shape, total_dtype(windows.dtype, windows.shape[-1]))
     for start in range(windows.shape[-1]):
         place = (slice(None),) * axis + (slice(start, start + windows.shape[axis]),)
         total[place] += windows[..., start]
