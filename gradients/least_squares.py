@@ -12,6 +12,7 @@ from gradtape.ops.matrices import adjoint, holds_everywhere
 from gradtape.ops.op import Array
 from gradtape.ops.operation import ForwardOperation
 from gradtape.ops.ties import negligible
+from gradtape.ops.values import stop_gradient
 
 
 @builtin_rule("PseudoInverse", fill_zeros=False, discards=False)
@@ -37,7 +38,9 @@ def _at_constant_rank(a: Array, inverse: Array, grad: Array) -> Array:
     beside_rows = overlap - product(overlap, product(inverse, a))
     beside_columns = adjoint(grad) - product(a, overlap)
     within = product(adjoint(inverse), beside_rows - adjoint(overlap))
-    return within + product(beside_columns, product(inverse, adjoint(inverse)))
+    # The square of the inverse may leave the range of floats where the gradient does not.
+    unit = np.max(abs(stop_gradient(inverse)), (-2, -1), None, True, np.finfo(a.dtype).tiny)
+    return within + product(beside_columns * unit, product(inverse / unit, adjoint(inverse)))
 
 
 def _across_cutoff(a: Array, kept: Array, grad: Array) -> Array:

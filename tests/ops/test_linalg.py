@@ -403,3 +403,11 @@ def test_cho_factor_reads_the_triangle_that_scipy_reads(lower):
         linalg.cho_solve(linalg.cho_factor(a, lower), b) for linalg in (gt.linalg, scipy.linalg)
     )
     assert_close(ours, theirs, 1e-12)
+
+
+@pytest.mark.parametrize("scale", [1e170, 1e-170])
+def test_least_squares_at_a_scale_whose_square_is_out_of_range(scale):
+    table = np.array([[2, -1, 0.5], [0.25, 3, 1.5], [-0.75, 1, 4]])
+    normal = gt.grad(lambda t: np.sum(linalg.solve(t[:, :2].T @ t[:, :2], t[:, :2].T @ t[:, 2])))
+    found = gt.grad(lambda t: np.sum(linalg.pinv(t[:, :2]) @ t[:, 2]))(table * scale)
+    assert_close(found * scale, normal(table))
