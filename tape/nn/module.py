@@ -27,7 +27,7 @@ _Found = dict[int, tuple[tuple[Any, ...], Any]]  # objects by id, each with the 
 class Module:
     """The base of layers and models. Keep variables and modules in attributes; write `forward`.
 
-    Attributes may be lists, tuples, dicts and dataclasses of them too. A variable that is
+    Attributes may be nests, namespaces and partial functions of them too. A variable that is
     reachable in several ways is listed once, under the first of its names.
     """
 
@@ -139,8 +139,10 @@ def is_module(x: Any) -> bool:
 def _children(x: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(x, (list, tuple)):
         return enumerate(x)
-    if isinstance(x, (Module, dict)):
+    if isinstance(x, (Module, dict, types.SimpleNamespace)):
         return (x if isinstance(x, dict) else vars(x)).items()
+    if type(x) is functools.partial:
+        return [("func", x.func), *enumerate(x.args), *x.keywords.items()]
     if hasattr(type(x), "__dataclass_fields__"):
         return [(field.name, getattr(x, field.name)) for field in dataclasses.fields(x)]
     if isinstance(x, (set, frozenset, deque)) and any(isinstance(y, Module | Variable) for y in x):
@@ -177,7 +179,10 @@ def _swapped(x: Any, swaps: dict[int, Any]) -> Any:
     """A copy of the modules in a nest, with the objects in `swaps` replaced wherever they occur."""
     if id(x) in swaps:
         return swaps[id(x)]
-    if isinstance(x, Module):
+    if type(x) is functools.partial:
+        function, args, keywords = _swapped((x.func, x.args, x.keywords), swaps)
+        return functools.partial(function, *args, **keywords)
+    if isinstance(x, Module | types.SimpleNamespace):
         twin = swaps[id(x)] = copy.copy(x)
         vars(twin).update({name: _swapped(value, swaps) for name, value in vars(x).items()})
         return twin

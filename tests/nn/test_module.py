@@ -4,6 +4,8 @@ import copy
 import pickle
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -130,3 +132,12 @@ def test_copies_are_independent(clone):
     assert_close(twin.state(), model.state(), 0)
     twin[0].bias.assign_add(1)
     assert model[0].bias.tolist() == [0, 0]
+
+
+def test_variables_in_partial_functions_and_namespaces_are_found_and_swapped():
+    scale = partial(np.multiply, gt.Variable(2.0))
+    model = nn.Sequential(partial(nn.Sequential(scale), training=False))
+    model.extras = SimpleNamespace(gain=gt.Variable(5.0))
+    assert list(model.named_variables) == ["layers.0.func.layers.0.0", "extras.gain"]
+    twin = model.with_parameters([3.0, 7.0])
+    assert (twin(1.0), twin.extras.gain, model(1.0), model.extras.gain) == (3, 7, 2, 5)
