@@ -1,6 +1,8 @@
 """Checkpoints of a job. Only rank 0 touches the file, so hosts need share no disk."""
 
+import json
 import os
+import pickle
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +13,11 @@ import numpy as np
 from gradtape import checkpoints, random
 from gradtape.distribute.world import World, world
 from gradtape.graph.trace import Trace
+from gradtape.nn.module import find
 from gradtape.ops.listeners import current
 from gradtape.ops.variable import Variable
 
-_STREAMS = "ranks"  # the entry with each rank's state of `gt.random`, if these differ
+_STREAMS = "ranks"  # the part with each rank's states of `gt.random` and generators, if they differ
 
 
 def save(path: str | os.PathLike[str], /, **things: Any) -> None:
@@ -22,15 +25,22 @@ def save(path: str | os.PathLike[str], /, **things: Any) -> None:
     if not (job := _meeting("save", things)):
         return checkpoints.save(path, **things)
     states = np.array(job.everyone.allgather(random.get_state()))
+    own: dict[str, Any] = {}
     if "random" not in things and (states != states[0]).any():
-        things[_STREAMS] = Variable(states)
+        own["random"] = Variable(states)
+    for name, generator in find(np.random.Generator, things).items():
+        everyones = job.everyone.allgather(generator)
+        if len({pickle.dumps(each.bit_generator.state) for each in everyones}) > 1:
+            own[name] = everyones
+    if own:
+        things[_STREAMS] = own
     _on_first_rank(job, lambda: checkpoints.save(path, **things))
 
 
 def resume(path: str | os.PathLike[str], /, **things: Any) -> bool:
     """Like `gt.load` on every rank, from rank 0's file. If there is no file, it returns False.
 
-    Each rank gets back its own state of `gt.random`.
+    Each rank gets back its own states of `gt.random` and of NumPy generators.
     """
     if not (job := _meeting("resume", things)):
         return Path(path).exists() and _load(Path(path), things, 0)
@@ -44,9 +54,15 @@ def resume(path: str | os.PathLike[str], /, **things: Any) -> bool:
 
 
 def _load(path: Path, things: dict[str, Any], rank: int) -> bool:
+    generators = find(np.random.Generator, things)
+    before = {name: generator.bit_generator.state for name, generator in generators.items()}
     checkpoints.load(path, **things, **{_STREAMS: None})
     with np.load(path) as archive:
-        states = archive.get(_STREAMS)
+        states = archive.get(f"{_STREAMS}.random")
+        for name, generator in generators.items():
+            if f"{_STREAMS}.{name}.0" in archive:  # a rank that is new keeps the state that it has
+                text = archive.get(f"{_STREAMS}.{name}.{rank}")
+                generator.bit_generator.state = json.loads(str(text)) if text else before[name]
     if states is not None and "random" not in things:
         if rank < len(states):
             random.set_state(states[rank])

@@ -192,14 +192,16 @@ def train(path, killed_at=None):
     distribute.broadcast_variables(model)
     # Only rank 0's path may matter.
     path = f"{path}-{RANK}.npz"
-    if distribute.resume(path, model=model, optimizer=optimizer):
+    rng = np.random.default_rng(RANK)
+    if distribute.resume(path, model=model, optimizer=optimizer, rng=rng):
         print(f"rank {RANK} resumed at {optimizer.step.item()}")
     for number in range(optimizer.step.item(), 8):
         if RANK == 1 and number == killed_at:
             os.kill(os.getpid(), signal.SIGKILL)
         step(*shard(batch(number)))
+        assert rng.random() == np.random.default_rng(RANK).random(8)[number]
         if number % 2:
-            distribute.save(path, model=model, optimizer=optimizer)
+            distribute.save(path, model=model, optimizer=optimizer, rng=rng)
 
 
 def killed():
