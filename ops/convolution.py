@@ -16,6 +16,7 @@ from gradtape.ops import buffers
 from gradtape.ops.batching import Call, all_batched
 from gradtape.ops.blocks import zeroed
 from gradtape.ops.dispatch import primitive
+from gradtape.ops.matmul import large_matmul
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.reductions import sum_kernel
 
@@ -142,7 +143,7 @@ def _conv2d_kernel(x: Array, grad: Array, shape: Shape, **attrs: Any) -> Array:
     for images, patches in _patches(x, shape[:2], dtype, **attrs):
         part = _by_group(np.ascontiguousarray(grad[images], dtype), groups)
         tall = patches.shape[2] >= part.shape[2]  # BLAS prefers a tall result to a wide one
-        total += patches.mT @ part if tall else (part.mT @ patches).mT
+        total += large_matmul(patches.mT, part) if tall else large_matmul(part.mT, patches).mT
     return result
 
 

@@ -12,6 +12,7 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
 
 _RUN = 1024  # tiny matrices, which stay in the cache together
+_TERMS = 4096  # that BLAS may add one by one in single precision, before rounding shows
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:
@@ -57,9 +58,28 @@ def _pair_up(a: Array, b: Array, out: Array) -> None:
     out.reshape(blocks.shape)[...] = blocks
 
 
+def _would_drift(a: Array, b: Array, out: Array) -> bool:
+    """Whether this is a few very long sums in single precision, which BLAS does not block."""
+    if out.dtype.char not in "fF" or a.shape[-1] < 8 * _TERMS:
+        return False
+    return bool(1 in (a.ndim, b.ndim) or min(a.shape[-2], b.shape[-1]) <= 8)
+
+
+def _in_blocks(a: Array, b: Array, out: Array) -> None:
+    a, b = _for_blas(a[None] if a.ndim == 1 else a), _for_blas(b[:, None] if b.ndim == 1 else b)
+    count = a.shape[-1] // _TERMS
+    end = count * _TERMS
+    rows = a[..., :end].reshape(*a.shape[:-1], count, _TERMS).swapaxes(-2, -3)
+    columns = b[..., :end, :].reshape(*b.shape[:-2], count, _TERMS, b.shape[-1])
+    total = (rows @ columns).sum(-3, np.result_type(out, np.float64))
+    out[...] = (total + a[..., end:] @ b[..., end:, :]).reshape(out.shape)
+
+
 def matmul_into(a: Array, b: Array, out: Array) -> Array:
     """`np.matmul(a, b, out=out)` for a contiguous `out`, by the fastest route."""
-    if a.ndim > 2 and b.ndim <= 2:  # one big product beats many small ones
+    if _would_drift(a, b, out):
+        _in_blocks(a, b, out)
+    elif a.ndim > 2 and b.ndim <= 2:  # one big product beats many small ones
         rows = math.prod(a.shape[:-1])
         flat = a.reshape(rows, a.shape[-1])
         np.matmul(_for_blas(flat), _for_blas(b), out=out.reshape(rows, *b.shape[1:]))
@@ -78,7 +98,8 @@ def matmul_into(a: Array, b: Array, out: Array) -> Array:
     return out
 
 
-def _large_matmul(a: Array, b: Array) -> Array:
+def large_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` for arrays, in a reused buffer."""
     shape = product_shape(np.shape(a), np.shape(b))
     return matmul_into(a, b, buffers.empty(shape, np.result_type(a, b)))
 
@@ -92,7 +113,7 @@ def _matmul(a: Array, b: Array) -> Array:
             return a @ b  # in less time than choosing a route takes
     except (AttributeError, ValueError):
         pass  # the general route explains what is wrong
-    return _large_matmul(a, b)
+    return large_matmul(a, b)
 
 
 def _batch_matmul(call: Call, inputs: Sequence[Array], is_batched: Sequence[bool]) -> Array:
@@ -113,7 +134,7 @@ product = primitive(
     _matmul,
     kind="multilinear",
     arity=2,
-    large_kernel=_large_matmul,
+    large_kernel=large_matmul,
     batch=_batch_matmul,
     shape=product_shape,
 )

@@ -10,13 +10,18 @@ from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import conj
 from gradtape.ops.op import Array, Shape
 from gradtape.ops.overrides import implements
+from gradtape.ops.reductions import total_dtype
 from gradtape.ops.values import operand
+
+_LONG = 2**15  # terms, from which a sum in single precision drifts
 
 
 def _convolve(a: Array, v: Array, start: int, length: int) -> Array:
     """`length` entries of the full convolution from `start` on, at the cost of those alone."""
     a, v = (a, v) if a.shape[-1] >= v.shape[-1] else (v, a)
     n, m, single = a.shape[-1], v.shape[-1], a.ndim == v.ndim == 1
+    if m > _LONG and (dtype := np.result_type(a, v)).char in "fF":
+        return _convolve(a.astype(total_dtype(dtype, m)), v, start, length).astype(dtype)
     if single and 2 * length >= n + m - 1 and length > n - m + 1:
         return np.convolve(a, v)[start : start + length]
     first, stop = start - (m - 1), start + length

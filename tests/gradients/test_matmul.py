@@ -28,3 +28,21 @@ def test_gradients_of_stacks(left, right):
         lengths = (1,) * (stack.ndim - x.ndim) + x.shape
         copies = tuple(axis for axis, n in enumerate(lengths) if n != stack.shape[axis])
         assert_close(got, stack.sum(copies).reshape(x.shape), 1e-11)
+
+
+LONG = np.ones(2**18 + 5, np.float32)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda x: np.outer(LONG, x),
+        lambda x: np.stack([LONG, LONG], 1) @ x,
+        lambda x: np.convolve(LONG, x),
+        lambda x: gt.nn.conv1d(LONG[None, :, None], x.reshape(1, 1, 2)),
+    ],
+)
+def test_a_long_product_in_single_precision_does_not_drift(spread):
+    slope = gt.function(gt.grad(lambda x: np.sum(spread(x) * 0.1)))
+    for _ in range(2):
+        assert_close(slope(np.ones(2, np.float32)), np.full(2, 0.1 * len(LONG)), 5e-5)

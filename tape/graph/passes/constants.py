@@ -31,7 +31,8 @@ def _folds(node: Node) -> bool:
     elif node.op.name != "BroadcastTo" and any(value.nbytes > largest for value in node.outputs):
         return False
 
-    results = node.op.kernel(*inputs, **node.attrs)
+    careful = node.op.kind == "multilinear" and node.op.large_kernel  # with a long sum
+    results = (careful or node.op.kernel)(*inputs, **node.attrs)
     for value, result in zip(
         node.outputs, results if isinstance(results, tuple) else [results], strict=True
     ):
