@@ -37,7 +37,9 @@ def _convolved_shape(x: Shape, kernel: Shape, groups: int, **geometry: Any) -> S
     return (x[0], *output_size(x[1:3], kernel[:2], **geometry), kernel[3])
 
 
-def _canvas(count: int, shape: Shape, padding: Padding, dtype: Any) -> tuple[Array, Array]:
+def _canvas(
+    count: int, shape: Shape, padding: Padding, dtype: np.dtype[Any]
+) -> tuple[Array, Array]:
     """Zeros for some padded images, and a view of the part inside the padding."""
     (top, bottom), (left, right) = padding
     _, height, width, channels = shape

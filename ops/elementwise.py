@@ -95,14 +95,15 @@ def positive(x: Array, /) -> Array:
 
 @np.errstate(all="ignore")
 def _sech_squared(x: Array) -> Array:
-    if x.dtype.kind == "c":
-        cosh = np.cosh(x)
-        if np.count_nonzero(huge := np.isinf(cosh)):  # 1 / inf is NaN among complex numbers
-            cosh = np.where(huge, np.finfo(x.dtype).max, cosh)
-        return np.square(np.reciprocal(cosh))
-    rising = np.exp(x)  # in float32, several times faster than cosh
-    sech = 2 / (rising + 1 / rising)
-    return sech * sech
+    rising = np.exp(x)  # several times faster than cosh
+    if x.dtype.kind != "c":
+        sech = 2 / (rising + 1 / rising)
+        return sech * sech
+    falling = np.reciprocal(rising)
+    half = np.reciprocal(rising + falling)
+    if np.count_nonzero(np.isnan(half)):  # as 1 / inf is, among complex numbers
+        half = np.where(np.isinf(rising) | np.isinf(falling) | (rising == 0), 0, half)
+    return np.square(half + half)
 
 
 # The slope of tanh. The familiar 1 - tanh(x)**2 has no correct digits in the tails.

@@ -12,7 +12,7 @@ from scipy import special
 
 import gradtape as gt
 from gradtape.ops import threads
-from gradtape.ops.blocks import blockwise, pooled
+from gradtape.ops.blocks import blockwise, filled, pooled
 
 RNG = np.random.default_rng(0)
 WIDE = RNG.uniform(0.5, 2, (201, 403))
@@ -111,3 +111,10 @@ def test_a_forked_child_gets_helpers_of_its_own():
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+def test_large_casts_and_zeros_cover_every_block():
+    x = np.arange(2**19 + 3, dtype=np.float32)
+    assert np.array_equal(gt.constant(x).astype(complex), x)
+    stale = np.ones(x.shape, complex)
+    assert not filled(stale, 0).any()

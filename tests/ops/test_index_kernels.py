@@ -96,3 +96,12 @@ def test_adding_up_many_rows_of_a_view_copies_them_once():
     total, rows = np.zeros((5, 64)), np.arange(400) % 5
     add_at(total, (ARRAY,), [rows], np.ones((64, 400)).T.view(Watched))
     assert (total == 80).all() and sum(copies) <= 1
+
+
+def test_repeating_rows_add_up_from_zeros():
+    rng = np.random.default_rng(0)
+    rows, values = rng.integers(300, size=300), rng.normal(size=(300, 64))
+    expected = np.ones(values.shape)
+    np.add.at(expected, rows, values)
+    found = gt.constant(np.ones(values.shape)).at[rows].add(values)
+    np.testing.assert_allclose(found, expected, atol=1e-14)

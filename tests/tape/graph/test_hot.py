@@ -312,3 +312,13 @@ def test_a_step_is_still_compiled_after_an_eager_loop_got_hot():
             each()
     assert compiled.replays == 1, compiled.explain()
     assert w.tolist() == [1 / 64, 2 / 64]
+
+
+def test_a_complex_factor_may_change_from_step_to_step():
+    v = gt.Variable(np.ones(3, np.complex64))
+    for step in range(12):
+        factor = 1j + step / 12
+        with gt.GradientTape() as tape:
+            y = np.exp(v * factor)
+        expected = np.conj(factor * np.exp(factor))
+        np.testing.assert_allclose(tape.gradient(y, v), np.full(3, expected), rtol=1e-6)
