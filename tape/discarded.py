@@ -219,7 +219,7 @@ class Probe(Sweep):
             return self._stop(op, rule, upstreams)
         elif kind == "multilinear":
             self.product_counts[op.output_ids[0]] = upstreams[0] != 0
-            return run(_with_floats(op, _ones), rule, upstreams)
+            marks = list(run(_with_floats(op, _ones), rule, upstreams))
         else:
             marks = self._marks_of_any_op(op, rule, upstreams)
         self.counts[op.output_ids[0]] = [
@@ -275,15 +275,9 @@ class MaskedSweep(Sweep):
         if counts := self.found.recomputed_counts.get(op.output_ids[0]):
             op = op._replace(attrs={**op.attrs, "counts": counts})
         input_counts = self.found.counts.get(op.output_ids[0], ())
-        if input_counts and self.on_tensors and OPS[op.op_name].kind == "other":
+        if input_counts and self.on_tensors and OPS[op.op_name].kind in ("other", "reduction"):
             op = op._replace(inputs=tuple(map(_cut_off, op.inputs, input_counts)))
         gradients = list(run(op, rule, upstreams))
-        for i, counts in enumerate(input_counts):
-            if counts is None or gradients[i] is None or gradients[i].shape != counts.shape:
-                continue
-            if self.found.on_tensors or not counts.all():
-                gradients[i] = select(counts, gradients[i], 0)
-
         if (counts := self.found.product_counts.get(op.output_ids[0])) is not None:
             # A product sums over elements, so a NaN must be kept out before the sum, not after.
             finite = run(_with_floats(op, lambda x: select(np.isfinite(x), x, 0)), rule, upstreams)
@@ -292,6 +286,11 @@ class MaskedSweep(Sweep):
                 x if x is None else select(fault != 0, x, clean)
                 for x, clean, fault in zip(gradients, finite, spoilt, strict=True)
             ]
+        for i, counts in enumerate(input_counts):
+            if counts is None or gradients[i] is None or gradients[i].shape != counts.shape:
+                continue
+            if self.found.on_tensors or not counts.all():
+                gradients[i] = select(counts, gradients[i], 0)
         return gradients
 
 

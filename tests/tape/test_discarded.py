@@ -221,3 +221,17 @@ def test_a_discarded_row_that_spoils_only_the_second_order(start, bad, mix, seed
 
     slope, rows = gt.grad(penalty), np.array([[bad, bad], [2, 3]])
     assert_close(slope(MIXING, rows, KEEP[:, None]), slope(MIXING, rows[1:], True))
+
+
+@pytest.mark.parametrize(
+    ("f", "bad"),
+    [
+        (lambda x: np.prod(x, (1, 2)), [[1e200, 1e200], [1e200, 1e200]]),
+        (lambda x: gt.nn.attention(x, x, x), [[np.inf, 1], [2, 3]]),
+    ],
+)
+def test_a_discarded_example_has_no_second_derivative(f, bad):
+    def second(kept, x):
+        return sum_gradient(sum_gradient(quietly(lambda x: np.sin(f(x)[kept]))))(np.array(x))
+
+    assert_close(list(second(1, [bad, MIXING])), [0 * MIXING, second(0, [MIXING])[0]])
