@@ -26,7 +26,6 @@ from gradtape.ops import nest
 from gradtape.ops.buffers import LARGE
 from gradtape.ops.op import Shape
 from gradtape.ops.tensor import Tensor, wrap
-from gradtape.ops.threads import for_each
 from gradtape.ops.variable import Variable, assign_together, holding, locks_of
 from gradtape.optim.optimizers import Optimizer
 
@@ -137,22 +136,9 @@ def _parsed(header: bytes) -> tuple[Shape, bool, np.dtype[Any]]:
     return (formats.read_array_header_1_0 if is_short else formats.read_array_header_2_0)(stream)
 
 
-def _entries(archive: zipfile.ZipFile, names: list[str]) -> Entries:
-    """Some values. Reading tests their checksums, which takes most of the time, on all cores."""
-    members = {name: archive.open(f"{name}.npy") for name in names}
-    entries: Entries = dict.fromkeys(names)
-
-    def read(name: str) -> None:
-        with members[name] as member:
-            entries[name] = _entry(member.read(), name)
-
-    if names:
-        for_each(read, sorted(members, key=lambda name: -archive.getinfo(f"{name}.npy").file_size))
-    return entries
-
-
-def _entry(content: bytes, name: str) -> Any:
+def _entry(archive: zipfile.ZipFile, name: str) -> Any:
     """One value, made from the bytes that the file has, whatever size its header claims."""
+    content = archive.read(f"{name}.npy")  # which also tests the checksum
     width = 2 if content[6] == 1 else 4  # of the header's length, which follows the version
     start = 8 + width + int.from_bytes(content[8 : 8 + width], "little")
     shape, is_fortran, dtype = _parsed(content[:start])
@@ -171,7 +157,7 @@ def _read(path: str | os.PathLike[str], skipped: set[str]) -> Entries:
             with zipfile.ZipFile(file) as archive:
                 names = [name.removesuffix(".npy") for name in archive.namelist()]
                 names = [name for name in names if name.partition(".")[0] not in skipped]
-                entries = _entries(archive, names)
+                entries = {name: _entry(archive, name) for name in names}
         except MemoryError:
             raise
         except Exception as error:  # damage shows as any of a dozen errors
