@@ -175,6 +175,8 @@ class LoopKernel(NamedTuple):
         if write.combine and (self._revisits(write) or not write.reduces):
             present = code.load(pointer, value.dtype, stride, value.lanes, count)
             value = vector_code(write.combine, present, value)
+        elif write.combine == "Add":
+            value = value + 0  # as for NumPy, not even a sum of one term is -0.0
         code.store(value, pointer, stride, count)
 
     def _compute(

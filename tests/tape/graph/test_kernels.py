@@ -54,6 +54,11 @@ def test_reductions_over_every_choice_of_axes(shape, dtype):
     assert_replays(f, x, traced_on=[np.ones_like(x)])
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((), ()), ((3, 1), 1), ((3, 2), 0)])
+def test_a_sum_is_never_negative_zero(shape, axis):
+    assert not np.signbit(replayed(lambda x: np.sum(x, axis), -np.zeros(shape))).any()
+
+
 @pytest.mark.parametrize("shape", [(2_000_003,), (500_001, 3), (3, 500_001), (2, 300_000, 2)])
 def test_long_float32_sums_do_not_drift(shape):
     x, axis = np.full(shape, 0.1, np.float32), int(np.argmax(shape))
