@@ -41,13 +41,17 @@ class _Shelf:
 _shelves: dict[int, _Shelf] = {}
 _round = 0
 _pooled = 0
+_last_busy_round = -1  # in which a large array was asked for
+_models: set[int] = set()  # the ids of those that ran with no tape in this round
 
 
 def empty(shape: Shape, dtype: Any) -> np.ndarray[Any, Any]:
     """Like `np.empty`, but reusing a buffer of which no view survives."""
-    global _pooled
+    global _pooled, _last_busy_round
     dtype = np.dtype(dtype)
     nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes >= LARGE:
+        _last_busy_round = _round
     if nbytes < LARGE or not _round:
         return np.empty(shape, dtype)
     shelf = _shelves.get(nbytes) or _shelves.setdefault(nbytes, _Shelf())
@@ -103,8 +107,16 @@ def end_round() -> None:
     """Note the end of a step, and now and then give back what has lain idle."""
     global _round
     _round += 1
+    _models.clear()
     if _shelves and not _round % _PATIENCE:
         give_back(idle_for=_PATIENCE)
+
+
+def note_evaluation(model: object) -> None:
+    """With no backward pass to end it, a round of large arrays ends when a model runs again."""
+    if id(model) in _models and _last_busy_round == _round:
+        end_round()
+    _models.add(id(model))
 
 
 def give_back(idle_for: int = -1) -> None:

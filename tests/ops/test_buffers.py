@@ -64,6 +64,16 @@ def test_a_size_that_stops_recurring_is_given_back(pooled):
     assert SIZE * 8 not in buffers._shelves
 
 
+def test_a_loop_with_no_tape_reuses_buffers_but_a_small_model_leaves_them_alone():
+    model, x = gt.nn.Sequential(np.sin), gt.constant(np.ones(SIZE + 3))
+    for _ in range(4):
+        model(x)
+    assert buffers._shelves[x.nbytes].returned
+    for _ in range(40):
+        model(x[:2])
+    assert buffers._shelves[x.nbytes].returned
+
+
 def test_results_of_earlier_steps_stay_as_they_were():
     v, kept = gt.Variable(np.ones(SIZE)), []
     for _ in range(6):
