@@ -110,7 +110,7 @@ def _scatter(*inputs: Array, indices: Any, shape: Shape) -> Array:
         apply(PLACE, (x,), {"shape": shape, "corner": at})
         for x, at in zip(parts, corners, strict=True)
     ]
-    return functools.reduce(operator.add, placed, 0.0)
+    return functools.reduce(operator.add, placed, -0.0)  # which keeps the sign of a zero
 
 
 def _block(template: Any, shape: Shape) -> Any:

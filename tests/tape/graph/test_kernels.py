@@ -59,6 +59,10 @@ def test_a_sum_is_never_negative_zero(shape, axis):
     assert not np.signbit(replayed(lambda x: np.sum(x, axis), -np.zeros(shape))).any()
 
 
+def test_padding_keeps_the_sign_of_a_zero():
+    assert_replays(lambda x: 1 / np.pad(x, 1), np.array([-0.0, 0.0, 2]))
+
+
 @pytest.mark.parametrize("shape", [(2_000_003,), (500_001, 3), (3, 500_001), (2, 300_000, 2)])
 def test_long_float32_sums_do_not_drift(shape):
     x, axis = np.full(shape, 0.1, np.float32), int(np.argmax(shape))
