@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtape.ops.listeners import current
 from gradtape.ops.op import Shape
 
 LARGE = 96 * 1024  # bytes; the system allocator recycles smaller blocks by itself
@@ -114,6 +115,8 @@ def end_round() -> None:
 
 def note_evaluation(model: object) -> None:
     """With no backward pass to end it, a round of large arrays ends when a model runs again."""
+    if current().listeners:
+        return
     if id(model) in _models and _last_busy_round == _round:
         end_round()
     _models.add(id(model))

@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 
 from gradtape.ops import buffers, nest
-from gradtape.ops.listeners import current
 from gradtape.ops.op import Array
 from gradtape.ops.tensor import NotNumbers
 from gradtape.ops.values import as_tensor, cast, operand
@@ -53,8 +52,7 @@ class Module:
                     each.training = not training
         if _training_position(type(self).forward) > len(args):
             kwargs["training"] = self.training
-        if not current().listeners:
-            buffers.note_evaluation(self)
+        buffers.note_evaluation(self)
         return self.forward(*args, **kwargs)
 
     @property
