@@ -281,7 +281,7 @@ class Tape(Listener):
                 is_simple &= type(x) is not np.ndarray
         if not (self.active and op.differentiable):
             self._note_cut(ids, op.name if self.active else "stop_recording")
-        elif is_simple and is_trainable(outputs[0]._value.dtype):
+        elif is_simple and type(outputs[0]._value) is np.ndarray and is_trainable(outputs[0].dtype):
             self.record(op, tuple(ids), tuple(values), outputs[0], attrs, nbytes)
         else:
             self._record_many(op.name, inputs, outputs, attrs)
