@@ -135,12 +135,14 @@ def _conv2d(x: Array, kernel: Array, **attrs: Any) -> Array:
 
 def _conv2d_kernel(x: Array, grad: Array, shape: Shape, **attrs: Any) -> Array:
     dtype, groups = np.result_type(x, grad), attrs["groups"]
-    result = np.zeros(shape, dtype)
     if not (x.size and grad.size):
-        return result
+        return np.zeros(shape, dtype)
+    if dtype == np.float16:  # in which a long total stops growing
+        return _conv2d_kernel(x.astype(np.float32), grad, shape, **attrs).astype(dtype)
     if is_depthwise(shape, groups):
         by_row = np.einsum("nhwijc,nhwc->nhijc", _all_windows(x, shape[:2], **attrs), grad)
         return sum_kernel(by_row, (0, 1), False).reshape(shape)
+    result = np.zeros(shape, dtype)
     total = _by_group(result, groups)
     for images, patches in _patches(x, shape[:2], dtype, **attrs):
         part = _by_group(np.ascontiguousarray(grad[images], dtype), groups)

@@ -74,7 +74,10 @@ def _floats(draw: Any, size: Any, dtype: Any, *parameters: Array) -> Array:
         raise TypeError(f"A draw got the dtype {dtype}. Use a float, or gt.random.integers.")
     if dtype is _SINGLE or dtype is _DOUBLE:
         return draw(size=shape, dtype=dtype)
-    return in_dtype(draw(size=shape, dtype=_SINGLE if dtype.itemsize <= 4 else _DOUBLE), dtype)
+    wide = draw(size=shape, dtype=_SINGLE if dtype.itemsize <= 4 else _DOUBLE)
+    if draw is draws.standard_uniform and dtype == np.float16:  # rounding could give 1
+        wide = np.floor(wide * 2**11) / 2**11
+    return in_dtype(wide, dtype)
 
 
 def _stretched(noise: Array, loc: Array, scale: Array) -> Array:

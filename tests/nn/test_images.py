@@ -93,3 +93,10 @@ IMAGES, KERNEL = np.ones((1, 4, 4, 2)), np.ones((3, 3, 2, 2))
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_half_precision_kernel_gradient_keeps_growing_over_many_images(monkeypatch):
+    monkeypatch.setattr(kernels, "_CHUNK", 1)  # one image at a time
+    images = np.ones((2100, 1, 1, 1), np.float16)
+    gradient = gt.grad(lambda k: nn.conv2d(images, k).sum())(np.ones((1, 1, 1, 1), np.float16))
+    assert gradient.dtype == np.float16 and gradient.item() == 2100

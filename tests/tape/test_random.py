@@ -270,3 +270,9 @@ def test_a_failed_replay_does_not_hand_out_another_threads_draws_again():
 
     assert [f(gt.constant(x)) for x in (1.0, 2.0, -3.0)] == [1, 2, 3]
     assert f.replays == 1 and len(set(seen)) == len(seen) == 4
+
+
+def test_half_precision_draws_stay_below_one():
+    gt.random.seed(0)
+    draws = gt.random.random(50_000, np.float16)
+    assert draws.dtype == np.float16 and draws.min() == 0 and draws.max() == 1 - 2**-11
