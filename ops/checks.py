@@ -7,7 +7,7 @@ import numpy as np
 
 from gradtape.ops.batching import Call
 from gradtape.ops.dispatch import primitive
-from gradtape.ops.op import Array
+from gradtape.ops.op import Array, same_shape
 
 _ERRORS = {error.__name__: error for error in (ValueError, TypeError, ZeroDivisionError)}
 
@@ -44,5 +44,5 @@ def _batch_in_range(call: Call, inputs: Sequence[Array], _: Any, **attrs: Any) -
 # Passes its input on, or raises `complaint` with the first stray value in place of its {}.
 # Unlike `checked`, it makes no mask.
 in_range = primitive(
-    "InRange", _in_range, arity=1, batch=_batch_in_range, shape=lambda shape, **_: shape
+    "InRange", _in_range, arity=1, batch=_batch_in_range, shape=same_shape, raises=True
 )

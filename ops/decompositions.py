@@ -41,7 +41,7 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-_cholesky = matrix_op("Cholesky", np.linalg.cholesky, arity=1)
+_cholesky = matrix_op("Cholesky", np.linalg.cholesky, arity=1, raises=True)
 
 
 @implements(np.linalg.cholesky)

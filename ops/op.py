@@ -41,7 +41,7 @@ class Op:
     # check(*inputs, **attrs) raises what the kernel would for some indices or labels, and reads
     # only the shapes of floats. With it a hot loop can put the op off, whatever its kind.
     check: Callable[..., None] | None = None
-    # True if some values make an elementwise kernel raise, so that no hot loop may put it off.
+    # True if some values make the kernel raise. No hot loop puts it off, and no graph drops it.
     raises: bool = False
     # True for a kernel from outside the library.
     foreign: bool = False

@@ -173,6 +173,7 @@ def argwhere(a: Array) -> Array:
 _unravel = primitive(
     "UnravelIndex",
     lambda indices, shape, order: np.stack(np.unravel_index(indices, shape, order), -1),
+    raises=True,
     differentiable=False,
     batch=broadcasting(),
     shape=lambda indices, shape, order: (*indices, len(shape)),

@@ -138,11 +138,11 @@ def _batch_solve(
     return broadcasting(2, 2)(call, inputs, is_batched, **attrs)
 
 
-solved = primitive("Solve", _solve, batch=_batch_solve, shape=_solution_shape)
+solved = primitive("Solve", _solve, batch=_batch_solve, shape=_solution_shape, raises=True)
 substituted = primitive(
-    "SolveTriangular", _solve_triangular, batch=_batch_solve, shape=_solution_shape
+    "SolveTriangular", _solve_triangular, batch=_batch_solve, shape=_solution_shape, raises=True
 )
-_inverse = matrix_op("Inverse", np.linalg.inv, arity=1)
+_inverse = matrix_op("Inverse", np.linalg.inv, arity=1, raises=True)
 
 
 def with_adjoint(call: Call, a: Array, b: Array, **attrs: Any) -> Array:

@@ -13,10 +13,12 @@ from gradtape.ops.tensor import Tensor, is_trainable, unwrap
 def may_wait(call: Call, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> bool:
     """Whether an op can be put off: no values make it raise, or change the form of its results."""
     op: Op = call[0]
-    if op.foreign or op.stateful or op.raises:
+    if op.foreign or op.stateful:
         return False
     if op.check or is_fixed(call):
         return True
+    if op.raises:
+        return False
     if op.kind == "linear" and len(inputs) > 1:  # integers may be indices
         return not any(getattr(x, "dtype", np.dtype(float)).kind in "iu" for x in inputs)
     if op.kind == "elementwise" and outputs[0].dtype.kind in "iu":

@@ -1,10 +1,8 @@
 """Dead code: drop the nodes that no result depends on."""
 
 from gradtape.graph.graph import Graph, Node
+from gradtape.ops.op import accepts_all
 
-# These refuse some values. Eager mode raises then, even if nobody reads the result.
-_CHECKS = {"Check", "CrossEntropy", "InRange", "RavelIndex", "UnravelIndex"}
-_CHECKS |= {"Cholesky", "Inverse", "Solve", "SolveTriangular"}
 _INDEXING = {"GetItem", "Scatter", "SetItem"}
 
 
@@ -23,4 +21,6 @@ def _has_effect(node: Node) -> bool:
     if op.name in _INDEXING:  # an index that comes from an input may be out of range
         return any(x.constant is None and x.dtype.kind in "iu" for x in node.inputs[1:])
     shape_may_vary = op.kind == "other" and not op.shape  # and Python may have seen that shape
-    return op.stateful or op.foreign or op.name in _CHECKS or shape_may_vary
+    # Eager mode raises for the values that an op refuses, even if nobody reads the result.
+    may_refuse = op.raises or op.check not in (None, accepts_all)
+    return op.stateful or op.foreign or may_refuse or shape_may_vary

@@ -199,3 +199,15 @@ def test_a_signal_handler_may_replay_while_a_replay_ends():
         if not interrupted(lambda: found.extend(f(ones)), calls, by=lambda: f(zeros)):
             break
     assert f.replays > 10 and all(np.all(x == 2) for x in found)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: gt.special.multigammaln(x, 3), lambda x: np.linalg.cholesky(np.diag(x))]
+)
+def test_an_unused_op_still_refuses_bad_values(use, back_end):
+    compiled = gt.function(lambda x: [use(x), x][1] * 2)
+    for _ in range(2):
+        compiled(np.array([5.0, 6]))
+    assert compiled.replays == 1
+    with pytest.raises(ValueError):  # of which LinAlgError is one
+        compiled(np.array([5.0, -6]))
