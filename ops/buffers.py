@@ -8,6 +8,8 @@ A one-off computation keeps nothing, and a size that stops recurring is given ba
 import math
 import sys
 import weakref
+from collections.abc import Callable
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -75,26 +77,22 @@ def empty(shape: Shape, dtype: Any) -> np.ndarray[Any, Any]:
     return root.reshape(shape)
 
 
-def is_exclusive(arrays: dict[Any, Any], key: Any) -> bool:
-    """Whether a large array may be overwritten, since only this entry leads to its memory."""
-    if arrays[key].nbytes < LARGE or type(arrays[key]) is not np.ndarray:
+def is_exclusive(owner: Any, key: Any, get: Callable[[Any, Any], Any] = getitem) -> bool:
+    """Whether a large array may be overwritten, since only `get(owner, key)` leads to its bytes."""
+    if get(owner, key).nbytes < LARGE or type(get(owner, key)) is not np.ndarray:
         return False
     probe = {key: object()}  # to see how many references that is
-    if sys.getrefcount(arrays[key]) != (alone := sys.getrefcount(probe[key])):
+    if sys.getrefcount(get(owner, key)) != (alone := sys.getrefcount(getitem(probe, key))):
         return False
-    array = arrays[key]
+    array = get(owner, key)
     if not (array.flags.forc and array.flags.writeable):
         return False
     if array.base is None:
         return bool(array.flags.owndata)
     if type(array.base) is not np.ndarray or sys.getrefcount(array.base) != alone:
         return False
-    return has_own_memory(array.base)
-
-
-def has_own_memory(array: np.ndarray[Any, Any]) -> bool:
-    """Whether NumPy or the pool gave an array its memory, and not a file or another library."""
-    return array.flags.owndata or _Loan in map(type, weakref.getweakrefs(array))
+    # The memory must come from NumPy or the pool, and not from a file or another library.
+    return array.base.flags.owndata or _Loan in map(type, weakref.getweakrefs(array.base))
 
 
 def aligned_bytes(nbytes: int) -> np.ndarray[Any, Any]:

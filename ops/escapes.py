@@ -73,11 +73,11 @@ def escape_error(call: str, tracker: str) -> TypeError:
 def _users_call(wants_float: bool) -> tuple[str, str] | None:
     """The call that led from the user's code to here, and advice about it."""
     frame: FrameType | None = sys._getframe()
-    while frame and _package(frame) in ("gradtape", "contextlib"):
+    while frame and package_of(frame) in ("gradtape", "contextlib"):
         frame = frame.f_back
     names: list[str] = []  # the library functions on the way, outermost first
-    while frame and _package(frame) in ("numpy", "scipy", "gradtape"):
-        if _package(frame) != "gradtape":
+    while frame and package_of(frame) in ("numpy", "scipy", "gradtape"):
+        if package_of(frame) != "gradtape":
             names.insert(0, _library_function(frame))
         frame = frame.f_back
     if frame is None:
@@ -118,7 +118,8 @@ def _twins(module: str) -> Any:
     return gt if module == "np" else getattr(gt, module.removeprefix("np."))
 
 
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
+    """The top-level package whose code runs in a frame."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 

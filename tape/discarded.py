@@ -33,8 +33,9 @@ from gradtape.sweep import Sweep
 
 # Each of these is handed every sweep before it runs, and may wrap its methods to watch it.
 OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observers", default=())
-_MOVING = {"Add", "Cast", "Identity", "Negative", "Relu", "Subtract", "Sum", "Where"}
-_MOVING |= {"Conjugate", "Imag", "Real", "ZerosLike"}
+# The elementwise ops and reductions that are linear: their rules only move the upstream.
+MOVING = {"Add", "Cast", "Identity", "Negative", "Subtract", "Sum", "Where"}
+MOVING |= {"Conjugate", "Imag", "Real", "ZerosLike"}
 # These drop a whole row only now and then, and a loop that reacted to it could not stay compiled.
 _ACTIVATIONS = {"Relu", "TileMax"}
 _NAME, _VALUE = operator.attrgetter("op_name"), operator.attrgetter("_value")
@@ -108,7 +109,11 @@ def _is_fixed(seed: Array) -> bool:
 def _has_slopes(plan: Plan) -> bool:
     """Whether any rule multiplies. If all just move their upstream, no slope can spoil it."""
     for name in map(_NAME, plan.operations):
-        if name not in _MOVING and (name not in OPS or OPS[name].kind != "linear"):
+        if (
+            name not in MOVING
+            and name != "Relu"
+            and (name not in OPS or OPS[name].kind != "linear")
+        ):
             return True
     return False
 

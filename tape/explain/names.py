@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradtape.ops.escapes import package_of
 from gradtape.ops.op import Array
 from gradtape.ops.tensor import Tensor
 
@@ -39,13 +40,9 @@ class SourceLine(NamedTuple):
 def users_frame(start: FrameType | None = None) -> FrameType:
     """From a frame outwards, the first that belongs neither to this library nor to NumPy."""
     frame = start or sys._getframe()
-    while frame.f_back and _package_of(frame) in _NOT_THE_USERS:
+    while frame.f_back and package_of(frame) in _NOT_THE_USERS:
         frame = frame.f_back
     return frame
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def line_of(frame: FrameType) -> SourceLine:

@@ -1,6 +1,5 @@
 """What the transforms share: taking plain NumPy in, and handing plain NumPy back."""
 
-import sys
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -103,14 +102,9 @@ def like_arguments(result: Any, arguments: Any, fresh: Any = None) -> Any:
 
 def _owns_its_memory(x: Tensor) -> bool:
     """Whether no other array or tensor can see these values. Two gradients may share theirs."""
-    # Each count is one for the owner, and one for the call that asks.
-    if sys.getrefcount(x._value) != 2 or not x._value.flags.writeable:
+    if not buffers.is_exclusive(x, "_value", getattr):
         return False
-    if x._value.base is None:
-        return True
-    is_whole = type(x._value.base) is np.ndarray and x._value.base.nbytes == x.nbytes
-    is_alone = is_whole and sys.getrefcount(x._value.base) == 2
-    return is_alone and buffers.has_own_memory(x._value.base)
+    return x._value.base is None or bool(x._value.base.nbytes == x.nbytes)
 
 
 def primals_and_tangents(primals: Any, tangents: Any, call: str) -> tuple[Any, Any]:

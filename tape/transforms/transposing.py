@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gradtape.discarded import MOVING
 from gradtape.gradients.registry import Rule, registry
 from gradtape.ops.indexing import Piece, scatter
 from gradtape.ops.listeners import current
@@ -51,8 +52,6 @@ class OpaqueRule(LookupError):
 
 
 # The elementwise ops and reductions that are linear.
-_LINEAR = {"Add", "Subtract", "Negative", "Sum", "Where", "ZerosLike"}
-_LINEAR |= {"Identity", "Cast", "Conjugate", "Real", "Imag"}
 
 
 def _check_linear(tape: Tape, op: ForwardOperation) -> None:
@@ -67,7 +66,7 @@ def _check_linear(tape: Tape, op: ForwardOperation) -> None:
             faults += [name] * (sum(tracked) > 1)
         elif name == "Divide":
             faults += [name] * tracked[1]
-        elif OPS[name].kind in ("elementwise", "reduction") and name not in _LINEAR:
+        elif OPS[name].kind in ("elementwise", "reduction") and name not in MOVING:
             faults.append(name)
     if is_opaque or faults:
         reason = (
