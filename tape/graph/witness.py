@@ -48,14 +48,15 @@ class Witness:
         self._made_here: set[types.CodeType] = set()  # the code of functions defined in the call
         self._harmless: dict[int, types.CodeType] = {}  # trusted code that was seen, by id
         self._importing: types.FrameType | None = None
+        self._undo: list[Any] = []  # the calls that put the interpreter back as it was
         for root, label in roots:
             self.snapshot.add(root, label)
 
     def run(self, f: Callable[..., Any], args: Any, kwargs: Any, with_route: bool) -> Any:
         """Make the call, and watch it."""
         numpy_state, outer_hook = _numpy_random_state(), sys.getprofile()
-        steps: list[Any] = [sys.getprofile, functools.partial(sys.setprofile, None)]
-        steps.append(functools.partial(sys.settrace, sys.gettrace()))
+        steps = self._undo
+        steps += [sys.getprofile, sys.gettrace, functools.partial(sys.setprofile, None)]
         steps += [gc.enable] * gc.isenabled()
         # cProfile's hook is an object that cannot be called.
         steps.append(getattr(outer_hook, "enable", functools.partial(sys.setprofile, outer_hook)))
@@ -65,11 +66,13 @@ class Witness:
             gc.disable()  # a collection runs other people's callbacks, which are not the call's
             OBSERVERS.set((*observers, _look_away_from))
             if with_route:
-                self.route.begin()
+                self.route.begin(steps)
             sys.setprofile(self._on_event)
             result = f(*args, **kwargs)
         finally:
-            hook, *_ = list(restore)  # one call, which runs no Python code for Ctrl-C to stop
+            hook, tracer, *_ = list(restore)  # one call, with no Python code for Ctrl-C to stop
+            if tracer not in (self.route.on_call, sys.gettrace()):  # a debugger has come or gone
+                sys.settrace(tracer)
 
         if numpy_state != _numpy_random_state():
             self.doubt = "it draws from np.random, which a graph would freeze; use gt.random"
@@ -85,7 +88,7 @@ class Witness:
         """Note the route from the middle of the call on, if that is not being done already."""
         if self.route.has_begun:
             return
-        self.route.begin()
+        self.route.begin(self._undo)
         frame: Any = sys._getframe()
         while frame and frame.f_code is not Witness.run.__code__:
             if not str(frame.f_globals.get("__name__")).startswith("gradtape."):

@@ -91,6 +91,28 @@ def test_an_argument_or_an_item_cannot_be_told_from_its_stand_in_either():
     assert sys.gettrace() is hook
 
 
+def test_a_debugger_sees_every_line_of_a_trace():
+    def f(x):
+        n = x[0].item()
+        scale = 1.0 if type(n) is float and n > 5 else n
+        return x * scale
+
+    def debugger(frame, event, _):
+        if frame.f_code is f.__code__:
+            heard.append(event)
+            return debugger
+
+    heard, compiled, hook = [], gt.function(f), sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        results = [compiled(X * rate) for rate in (1.0, 2.0, 9.0)]
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(hook)
+    np.testing.assert_array_equal(results[-1], X * 9)
+    assert heard and heard == ["call", "line", "line", "line", "return"] * heard.count("call")
+
+
 @pytest.mark.parametrize("kind", [float, np.float64])
 def test_a_stand_in_is_not_left_where_the_function_stores_it(kind):
     state = types.SimpleNamespace(last=None)
