@@ -67,8 +67,8 @@ class Judge:
     def _with_tight_solvers(self, arrays: Sequence[Array], solver: Solver, loose: Report) -> Report:
         """Judge again, to tell a solver that stops early from a rule that is off."""
         try:
-            with tightened(), warnings.catch_warnings(action="ignore"):
-                report = self._attempt(arrays)
+            with warnings.catch_warnings(action="ignore"):
+                report = tightened(lambda: self._attempt(arrays))
         except Exception:  # the function insists that its solver converges, say
             loose.notes.append(f"{solver}. If the gap is small, tighten that and check again")
             return loose

@@ -11,10 +11,9 @@ from __future__ import annotations
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +24,8 @@ _PACKAGES = ("scipy.integrate.", "scipy.optimize.", "scipy.sparse.linalg.")
 _TOLERANCE = re.compile(r"[a-z]{0,2}tol|epsabs|epsrel")
 _TIGHT = 1e-8
 _TIGHT_LINEAR = 1e-13  # its error is its residual times a condition number
+
+Result = TypeVar("Result")
 
 
 class Solver(NamedTuple):
@@ -52,13 +53,12 @@ def loosest_solver(run: Callable[[], object]) -> Solver | None:
     def note(name: str, _: FrameType, tolerances: dict[str, float]) -> None:
         found.extend(Solver(value, keyword, name) for keyword, value in tolerances.items())
 
-    with _on_each_solver(note):
-        run()
+    _with_each_solver(note, run)
     return max(found, default=None)
 
 
-def tightened() -> AbstractContextManager[None]:
-    """A block in which SciPy's solvers get tight tolerances, whatever they are called with."""
+def tightened(run: Callable[[], Result]) -> Result:
+    """Run something with tight tolerances for SciPy's solvers, whatever they are called with."""
 
     def tighten(_: str, frame: FrameType, tolerances: dict[str, float]) -> None:
         arguments = frame.f_locals  # which a trace function may change, as a debugger does
@@ -70,12 +70,13 @@ def tightened() -> AbstractContextManager[None]:
             if arguments.get(keyword, 0) is None:  # the default may be too few steps for that
                 arguments[keyword] = 50 * np.size(arguments["b"])
 
-    return _on_each_solver(tighten)
+    return _with_each_solver(tighten, run)
 
 
-@contextmanager
-def _on_each_solver(action: Callable[[str, FrameType, dict[str, float]], None]) -> Iterator[None]:
-    """For a block, act on each solver that starts: its name, a frame, and the tolerances in it."""
+def _with_each_solver(
+    action: Callable[[str, FrameType, dict[str, float]], None], run: Callable[[], Result]
+) -> Result:
+    """Run something, and act on each solver that starts: its name, a frame, and its tolerances."""
     handled: deque[FrameType] = deque(maxlen=32)
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:
@@ -95,10 +96,11 @@ def _on_each_solver(action: Callable[[str, FrameType, dict[str, float]], None]) 
                 handled.append(call)
                 action(call.f_code.co_name, frame, stated)
 
+    # One frame sets the hook and restores it, so a coverage tool hears a return for each call.
     previous = sys.gettrace()
     try:
         sys.settrace(on_call)
-        yield
+        return run()
     finally:
         sys.settrace(previous)
 

@@ -10,6 +10,8 @@ from scipy.integrate import odeint, solve_ivp
 from scipy.optimize import brentq
 from scipy.sparse.linalg import cg, lsqr
 
+from gradtape.gradcheck.solvers import tightened
+
 RIGHT_AND_WRONG = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "fail")])
 
 
@@ -99,3 +101,18 @@ def test_a_root_finder(factor, verdict):
     a = np.random.default_rng(0).normal(size=4)
     report = check_rule(root, lambda g, a: factor * g / (3 * root(a) ** 2 + 1), a)
     assert report.verdict == verdict
+
+
+def test_a_coverage_tool_hears_a_return_for_each_call():
+    def count(frame, event, _):
+        if event in frames:
+            frames[event].append(frame)
+        return count
+
+    frames, hook = {"call": [], "return": []}, sys.gettrace()
+    sys.settrace(count)
+    try:
+        tightened(lambda: brentq(np.sin, 3, 4))
+    finally:
+        sys.settrace(hook)
+    assert frames["call"] and frames["call"] == frames["return"][::-1]
