@@ -8,10 +8,12 @@ import contextlib
 import contextvars
 import ctypes
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
@@ -33,7 +35,8 @@ def keep_off(core: int, threads: Iterable[threading.Thread]) -> None:
     """Have some threads avoid a core. Linux may leave two on one for long, with another idle."""
     allowed = os.sched_getaffinity(0)
     for thread in threads:
-        os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setaffinity(thread.native_id or 0, allowed - {core} or allowed)
 
 
 class Helpers:
@@ -46,6 +49,8 @@ class Helpers:
 
     def call(self, job: Callable[[], object], count: int | None = None) -> None:
         """Have some of the threads, or all, run a job as soon as they are free."""
+        if sys.is_finalizing():  # no other thread can run any more
+            return
         self._job = job
         if self._bells is None:
             self._start()
@@ -60,7 +65,7 @@ class Helpers:
 
     def _start(self) -> None:
         self._bells = []
-        with contextlib.suppress(RuntimeError):  # no thread can start while Python is exiting
+        with contextlib.suppress(RuntimeError):  # the process may start no more threads
             for _ in range(cores() - 1):
                 bell = threading.Lock()
                 thread = threading.Thread(
@@ -92,8 +97,6 @@ def for_each(work: Callable[[Any], object], pieces: Sequence[Any]) -> None:
 
 
 def _share(work: Callable[[Any], object], pieces: Sequence[Any], count: int) -> None:
-    from queue import SimpleQueue  # only now, to keep `import gradtape` quick
-
     # A copy of the context carries `np.errstate` to whichever thread takes the task.
     pile = deque([partial(contextvars.copy_context().run, work, piece) for piece in pieces])
     left = len(pile)

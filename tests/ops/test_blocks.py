@@ -118,3 +118,20 @@ def test_large_casts_and_zeros_cover_every_block():
     assert np.array_equal(gt.constant(x).astype(complex), x)
     stale = np.ones(x.shape, complex)
     assert not filled(stale, 0).any()
+
+
+def test_a_large_kernel_runs_while_python_exits(monkeypatch):
+    monkeypatch.setattr(sys, "is_finalizing", lambda: True)
+    monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("it would never return"))
+    monkeypatch.setitem(sys.modules, "queue", None)  # nothing can be imported by then
+    monkeypatch.setattr(threads, "helpers", threads.Helpers())
+    np.testing.assert_array_equal(pooled(np.hypot)(WIDE, 1), np.hypot(WIDE, 1))
+
+
+def test_helpers_need_no_permission_to_choose_their_cores(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "sched_setaffinity", refuse, raising=False)
+    monkeypatch.setattr(threads.helpers, "_callers_core", -1)
+    np.testing.assert_array_equal(pooled(np.hypot)(WIDE, 1), np.hypot(WIDE, 1))
