@@ -220,6 +220,9 @@ class Probe(Sweep):
             # A user's rule may choke on NaN, or clean it away, so it is never probed.
             self.whole.update(op.input_ids)
             return ()
+        elif op.op_name == "Expm":  # its rule may overflow; a matrix counts as a whole
+            reached = np.sum(upstreams[0], (-2, -1), keepdims=True)
+            marks = [np.broadcast_to(reached, upstreams[0].shape)]
         elif not (self.thorough or rule.discards):
             return self._stop(op, rule, upstreams)
         elif kind == "multilinear":

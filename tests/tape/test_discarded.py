@@ -227,6 +227,7 @@ def test_a_discarded_row_that_spoils_only_the_second_order(start, bad, mix, seed
     ("f", "bad"),
     [
         (lambda x: np.prod(x, (1, 2)), [[1e200, 1e200], [1e200, 1e200]]),
+        (gt.linalg.expm, [[800.0, 800], [800, 800]]),
         (lambda x: gt.nn.attention(x, x, x), [[np.inf, 1], [2, 3]]),
     ],
 )
