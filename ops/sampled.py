@@ -202,7 +202,12 @@ def trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Arr
 def _neighbours(xp: Array, x: Array) -> tuple[Array, Array]:
     passed, last = xp.searchsorted(x, "right"), len(xp) - 1
     near = np.maximum(passed - 1, 0)
-    return near, np.minimum(passed, last) - ((near == last) & ~(x > xp[last]) & (last > 0))
+    is_on_last = (near == last) & ~(x > xp[last]) & (last > 0)  # it gets the line to its left
+    far = np.minimum(passed, last) - is_on_last
+    if np.isinf(xp[0]) or np.isinf(xp[last]):  # a line to infinity keeps its finite end's height
+        near = np.where((xp[near] == -np.inf) & (x > -np.inf), far, near)
+        far = np.where(np.isinf(xp[near]) | np.isinf(xp[far]), near, far)
+    return near, far
 
 
 def _batch_neighbours(call: Call, inputs: Sequence[Array], is_batched: Sequence[bool]) -> Any:

@@ -283,6 +283,13 @@ def test_interp_has_the_slope_of_its_line_at_both_ends():
     assert_array_equal(gradient, [0, 3, 5, 5, 0])
 
 
+def test_interp_is_level_towards_an_infinite_point():
+    x, table = [-INF, -5.0, 0.5, 7.0, INF], ([-INF, 0, 1, INF], [9.0, 1, 3, 8])
+    assert_array_equal(np.interp(gt.constant(x), *table), np.interp(x, *table))
+    assert_array_equal(slope(lambda x: np.interp(x, *table), x), [0, 0, 2, 0, 0])
+    assert_array_equal(slope(lambda fp: np.interp(x, table[0], fp), table[1]), [1, 1.5, 1.5, 1])
+
+
 def test_interp_weighs_its_neighbours_even_if_one_is_infinite():
     gradient = slope(lambda fp: np.interp([0.25, 2.0], [0, 1, 2], fp), [1.0, INF, 2.0])
     assert_array_equal(gradient, [0.75, 0.25, 1])
