@@ -182,7 +182,9 @@ def _swapped(x: Any, swaps: dict[int, Any]) -> Any:
         return swaps[id(x)]
     if type(x) is functools.partial:
         function, args, keywords = _swapped((x.func, x.args, x.keywords), swaps)
-        return functools.partial(function, *args, **keywords)
+        bound = functools.partial(function, *args, **keywords)
+        vars(bound).update(vars(x))  # such as a name
+        return bound
     if isinstance(x, Module | types.SimpleNamespace):
         twin = swaps[id(x)] = copy.copy(x)
         vars(twin).update({name: _swapped(value, swaps) for name, value in vars(x).items()})

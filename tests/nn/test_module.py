@@ -137,7 +137,8 @@ def test_copies_are_independent(clone):
 def test_variables_in_partial_functions_and_namespaces_are_found_and_swapped():
     scale = partial(np.multiply, gt.Variable(2.0))
     model = nn.Sequential(partial(nn.Sequential(scale), training=False))
-    model.extras = SimpleNamespace(gain=gt.Variable(5.0))
+    model.extras, model[0].label = SimpleNamespace(gain=gt.Variable(5.0)), "kept"
     assert list(model.named_variables) == ["layers.0.func.layers.0.0", "extras.gain"]
     twin = model.with_parameters([3.0, 7.0])
     assert (twin(1.0), twin.extras.gain, model(1.0), model.extras.gain) == (3, 7, 2, 5)
+    assert twin[0].label == "kept"
