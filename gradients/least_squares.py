@@ -39,7 +39,8 @@ def _at_constant_rank(a: Array, inverse: Array, grad: Array) -> Array:
     beside_columns = adjoint(grad) - product(a, overlap)
     within = product(adjoint(inverse), beside_rows - adjoint(overlap))
     # The square of the inverse may leave the range of floats where the gradient does not.
-    unit = np.max(abs(stop_gradient(inverse)), (-2, -1), None, True, np.finfo(a.dtype).tiny)
+    sizes = abs(stop_gradient(inverse))
+    unit = np.max(sizes, (-2, -1), keepdims=True, initial=np.finfo(a.dtype).tiny)
     return within + product(beside_columns * unit, product(inverse / unit, adjoint(inverse)))
 
 

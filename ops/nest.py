@@ -114,8 +114,6 @@ def structure(nest: Any) -> Any:
 
 def flatten_like(model: Any, nest: Any, name: str) -> list[Any]:
     """The part of `nest` at each leaf of `model`, which it must match down to there."""
-    if type(nest) in _SEQUENCES and is_flat(model) and len(model) == len(nest):
-        return list(nest)
     if isinstance(model, _ARRAYS):
         return [nest]
     if isinstance(model, _SEQUENCES) and isinstance(nest, _SEQUENCES) and len(model) == len(nest):

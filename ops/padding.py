@@ -54,15 +54,14 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
             continue
         if x.shape[axis] == 0 and mode != "constant":
             raise ValueError(f"pad cannot extend the empty axis {axis} in the mode {mode!r}.")
-        parts = [x]
-        for side in filter(pair.__getitem__, (0, 1)):
-            own = broadcast_to(setting, (x.ndim, 2))[axis, side] if is_table else setting
-            margin = in_dtype(operand(_margin(x, axis, side, pair[side], mode, own)), x.dtype)
-            shape = with_length(x.shape, axis, pair[side])
-            parts.insert(
-                2 * side, margin if margin.shape == shape else broadcast(margin, shape=shape)
-            )
-        x = concatenate(parts, axis)
+        margins: tuple[list[Array], ...] = [], []  # before and after; none if its width is 0
+        for side, width in enumerate(pair):
+            if width:
+                own = broadcast_to(setting, (x.ndim, 2))[axis, side] if is_table else setting
+                part = in_dtype(operand(_margin(x, axis, side, width, mode, own)), x.dtype)
+                shape = with_length(x.shape, axis, width)
+                margins[side].append(part if part.shape == shape else broadcast(part, shape=shape))
+        x = concatenate([*margins[0], x, *margins[1]], axis)
     return x
 
 

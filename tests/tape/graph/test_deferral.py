@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import replays
-from replays import assert_matches, eagerly, hot_runs
+from replays import assert_matches, eagerly
 from support import new_op
 
 import gradtape as gt
@@ -19,12 +19,6 @@ from gradtape.ops.deferred import Deferred
 
 pytestmark = pytest.mark.usefixtures("back_end")
 WARM = replays.WARM[True]
-
-
-@pytest.fixture
-def runs():
-    with hot_runs(deferring=True) as runs:
-        yield runs
 
 
 def taped(f, *values, **keywords):

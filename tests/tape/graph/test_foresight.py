@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import replays
-from replays import assert_matches, eagerly, hot_runs
+from replays import assert_matches, eagerly
 from support import interrupted
 
 import gradtape as gt
@@ -14,12 +14,6 @@ from gradtape.ops.deferred import Deferred
 
 pytestmark = pytest.mark.usefixtures("back_end")
 WARM = replays.WARM[True]
-
-
-@pytest.fixture
-def runs():
-    with hot_runs(deferring=True) as runs:
-        yield runs
 
 
 def recorded(n, inside=lambda loss: None):
