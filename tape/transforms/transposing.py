@@ -51,9 +51,6 @@ class OpaqueRule(LookupError):
     """A rule runs only on plain arrays, so it cannot be transposed."""
 
 
-# The elementwise ops and reductions that are linear.
-
-
 def _check_linear(tape: Tape, op: ForwardOperation) -> None:
     """Refuse a user's rule that clips its upstream, say, or that runs only on plain arrays."""
     faults = [cut for cuts in tape.cuts.values() for cut in cuts]
