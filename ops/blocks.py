@@ -15,7 +15,8 @@ from gradtape.ops.op import Array, Shape
 from gradtape.ops.threads import for_each
 
 BLOCK = 32 * 1024  # elements; the temporaries of one block stay in the cache
-_SHARES = 8  # a single ufunc has no temporaries, and needs only enough blocks to share out
+_SHARES = 32  # a single ufunc has no temporaries, and needs only enough blocks to share out
+_FEWEST = 8  # blocks that are worth sharing out
 _ONE_COPY = 2**20  # bytes in a block that is only copied
 # These keep up with memory, so a block of the usual size would be over before a helper is awake.
 _QUICK = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.square, np.maximum}
@@ -30,7 +31,7 @@ def blocks_for(arrays: Sequence[Array], shape: Shape, size: int) -> list[Block]:
         return [lambda x: x]
     if all(x.shape == shape and x.flags.c_contiguous for x in arrays if _rank(x)):
         return [partial(_run, slice(start, start + size)) for start in range(0, total, size)]
-    axis = next((i for i, n in enumerate(shape) if n >= _SHARES), shape.index(max(shape)))
+    axis = next((i for i, n in enumerate(shape) if n >= _FEWEST), shape.index(max(shape)))
     step, inner = max(1, size * shape[axis] // total), [slice(None)] * (len(shape) - axis - 1)
     return [partial(_slab, (slice(i, i + step), *inner)) for i in range(0, shape[axis], step)]
 
@@ -73,7 +74,7 @@ def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
 
 def filled(result: Array, values: Array) -> Array:
     """`result`, after `result[...] = values`."""
-    if result.nbytes < _SHARES * _ONE_COPY:
+    if result.nbytes < _FEWEST * _ONE_COPY:
         result[...] = values
     else:
         blocks = blocks_for([result, values], result.shape, _ONE_COPY // result.itemsize)
@@ -85,7 +86,9 @@ def zeroed(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """New zeros to write to: if they are many, in a reused buffer."""
     if math.prod(shape) * dtype.itemsize < buffers.LARGE:
         return np.zeros(shape, dtype)
-    return filled(buffers.empty(shape, dtype), 0)
+    result = buffers.empty(shape, dtype)
+    filled(result.reshape(-1).view(np.uint8), 0)  # bytes are set fastest
+    return result
 
 
 def blockwise(formula: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +104,8 @@ def blockwise(formula: Callable[..., Any]) -> Callable[..., Any]:
                 result = buffers.empty(shape, values.dtype)
             block(result)[...] = values
 
-        for_each(fill, blocks_for(inputs, shape, BLOCK))
+        size = BLOCK // 2 if any(map(np.iscomplexobj, inputs)) else BLOCK
+        for_each(fill, blocks_for(inputs, shape, size))
         return result
 
     return kernel

@@ -99,11 +99,14 @@ def _sech_squared(x: Array) -> Array:
     if x.dtype.kind != "c":
         sech = 2 / (rising + 1 / rising)
         return sech * sech
-    falling = np.reciprocal(rising)
-    half = np.reciprocal(rising + falling)
+    total = np.reciprocal(rising)
+    total += rising
+    half = np.reciprocal(total)
     if np.count_nonzero(np.isnan(half)):  # as 1 / inf is, among complex numbers
-        half = np.where(np.isinf(rising) | np.isinf(falling) | (rising == 0), 0, half)
-    return np.square(half + half)
+        half = np.where(np.isinf(rising) | np.isinf(total) | (rising == 0), 0, half)
+    half += half
+    half *= half
+    return half
 
 
 # The slope of tanh. The familiar 1 - tanh(x)**2 has no correct digits in the tails.

@@ -38,18 +38,23 @@ MOVING = {"Add", "Cast", "Identity", "Negative", "Subtract", "Sum", "Where"}
 MOVING |= {"Conjugate", "Imag", "Real", "ZerosLike"}
 # These drop a whole row only now and then, and a loop that reacted to it could not stay compiled.
 _ACTIVATIONS = {"Relu", "TileMax"}
+_ONE_THREAD = 10_000  # elements
 _NAME, _VALUE = operator.attrgetter("op_name"), operator.attrgetter("_value")
 
 
 def any_nan(*values: Array) -> bool:
-    """Whether there may be a NaN among the values. One BLAS pass over each tells."""
+    """Whether there may be a NaN among the values. One pass over each tells."""
     for value in values:
         if value.nbytes >= buffers.LARGE:
             value = compact(value)
         flat = value.ravel("K")
         if flat.dtype.kind == "c":
             flat = flat.view(flat.real.dtype)
-        if math.isnan(flat.dot(flat)) if flat.dtype.char in "fd" else np.isnan(flat).any():
+        if flat.dtype.char not in "fd":
+            if np.isnan(flat).any():
+                return True
+        # `dot` starts sooner, but a long one leaves BLAS's threads spinning on the other cores.
+        elif math.isnan(flat.dot(flat) if flat.size <= _ONE_THREAD else flat.max()):
             return True
     return False
 
