@@ -3,6 +3,7 @@
 On small arrays one more Python call costs as much as the kernel, so these make as few as they can.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ _new = object.__new__
 
 def _light_up_to(op: Op) -> int:
     """The bytes of an input below which an op's plain kernel is the best, whatever else it has."""
-    return int(min(4 * slow_from(op), LARGE // 2))
+    has_no_other = slow_from(op) == math.inf and not op.large_kernel
+    return 2**28 if has_no_other else int(min(4 * slow_from(op), LARGE // 2))
 
 
 def _is_tiny_array(x: Any) -> bool:

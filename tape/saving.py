@@ -47,8 +47,11 @@ def values_to_keep(
     copies: Copies,
 ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     """An op's inputs and outputs, less those that its rule will not read."""
-    wanted = tuple(map(tracked.__contains__, input_ids))
-    read = positions_read(rule, wanted) if rule else range(OUTPUTS, len(wanted))
+    read: Container[int] = ()
+    if rule is None:
+        read = range(OUTPUTS, len(input_ids))
+    elif rule.saves != "none":
+        read = positions_read(rule, tuple(map(tracked.__contains__, input_ids)))
     kept = []
     for position, value in enumerate(inputs):
         if type(value) in PYTHON_NUMBERS:
