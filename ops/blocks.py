@@ -5,7 +5,7 @@ The blocks depend on shapes and layouts alone, so no result depends on which thr
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,17 +55,27 @@ def ufunc_dtypes(inputs: Iterable[Any], outputs: int = 1) -> tuple[Any, ...]:
     return (*dtypes, *[None] * outputs)
 
 
+@lru_cache(1024, typed=True)
+def _plan(ufunc: np.ufunc, shapes: tuple[Shape, ...], *dtypes: Any) -> tuple[Shape, Any, int]:
+    """The shape and dtype of a ufunc's result, and the size of its blocks: 0 for only one."""
+    shape, dtype = np.broadcast_shapes(*shapes), ufunc.resolve_dtypes(dtypes)[-1]
+    total = math.prod(shape)
+    least = 32 * BLOCK // max(4, dtype.itemsize) if ufunc in _QUICK else BLOCK // 2
+    if total < 4 * least or dtype == np.bool_:
+        return shape, dtype, 0
+    return shape, dtype, max(least, min(math.ceil(total / _SHARES), 4 * BLOCK))
+
+
 def pooled(ufunc: np.ufunc) -> Callable[..., Any]:
     """The large kernel of a ufunc. `out` is in C order, or is one of the inputs."""
 
     def kernel(*inputs: Array, out: Array = None) -> Array:
-        dtype = ufunc.resolve_dtypes(ufunc_dtypes(inputs))[-1]
-        result = buffers.empty(np.broadcast(*inputs).shape, dtype) if out is None else out
-        least = 32 * BLOCK // max(4, dtype.itemsize) if ufunc in _QUICK else BLOCK // 2
-        if result.size < 4 * least or dtype == np.bool_:
+        shapes = tuple([getattr(x, "shape", ()) for x in inputs])
+        shape, dtype, size = _plan(ufunc, shapes, *ufunc_dtypes(inputs))
+        result = buffers.empty(shape, dtype) if out is None else out
+        if not size:
             return ufunc(*inputs, out=result)
-        size = max(least, min(math.ceil(result.size / _SHARES), 4 * BLOCK))
-        blocks = blocks_for(inputs, result.shape, size)
+        blocks = blocks_for(inputs, shape, size)
         for_each(lambda block: ufunc(*map(block, inputs), out=block(result)), blocks)
         return result
 
