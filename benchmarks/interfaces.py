@@ -157,15 +157,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--match", default="", help="a regular expression for the features' names")
     parser.add_argument("--scale", type=float, default=1, help="shrink or grow every side")
     parser.add_argument("--seconds", type=float, default=0.05, help="time to spend on each figure")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="turns for each library, of which the best counts"
+    )
     parser.add_argument("--worst", type=int, default=20, help="rows in the table of gaps")
     options = parser.parse_args(argv)
-    timings: dict[str, list[Timing]] = {size: [] for size in options.sizes}
-    for library in options.libraries:
+    best: dict[str, dict[tuple[str, ...], Timing]] = {size: {} for size in options.sizes}
+    for library in list(options.libraries) * options.rounds:
         with Host(f"benchmarks.features.{library}") as host:
-            for size, found in timings.items():
+            for size, found in best.items():
                 side = max(round(SIDES[size] * options.scale), 2)
-                found += host.run(measure, library, side, options.match, options.seconds, limit=900)
-    rows = [row for size, found in timings.items() for row in compare(size, found)]
+                job = measure, library, side, options.match, options.seconds
+                for new in host.run(*job, limit=900):
+                    found[new[:3]] = min(found.get(new[:3], new), new, key=lambda x: x.seconds)
+    rows = [row for size, found in best.items() for row in compare(size, list(found.values()))]
     if not rows:
         parser.error(f"gradtape was timed on no feature that matches {options.match!r}")
     print(f"{describe_machine()}\n\n{report(rows, options.worst)}")
