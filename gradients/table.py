@@ -37,6 +37,8 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
                     f"{op_name} has no derivative for its input {len(gradients)}. Pass a constant "
                     "there, or wrap it in gt.stop_gradient."
                 )
+            elif not (positions or takes_attrs):
+                gradients.append(formula(grad))
             elif is_complex and _takes_conjugate(formula, read := [values[i] for i in positions]):
                 (x,) = read
                 gradients.append(formula(grad, x.conjugate() if type(x) is complex else conj(x)))
@@ -44,8 +46,6 @@ def derivative(op_name: str, *formulas: Callable[..., Any] | None, discards: boo
                 attrs = op.attrs if takes_attrs else {}
                 gradient = formula(conj(grad), *[values[i] for i in positions], **attrs)
                 gradients.append(conj(gradient))
-            elif not positions:
-                gradients.append(formula(grad))
             elif len(positions) == 1:  # spelt out, a call takes half as long
                 gradients.append(formula(grad, values[positions[0]]))
             else:
