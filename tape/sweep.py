@@ -37,7 +37,10 @@ class Sweep:
 
     def run(self, seeds: Sequence[Array]) -> list[Array]:
         """The gradient of each source, or None where nothing arrived."""
-        for i, target in enumerate(self.plan.targets):
+        targets = self.plan.targets
+        if len(seeds) != len(targets):
+            raise ValueError(f"A sweep got {len(seeds)} seeds for {len(targets)} targets.")
+        for i, target in enumerate(targets):
             self.add(target, seeds[i])
         # A tape is in order already: every consumer of a value comes after its producer.
         for op in reversed(self.plan.operations):

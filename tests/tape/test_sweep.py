@@ -117,3 +117,11 @@ def test_a_total_that_shares_its_memory_is_not_added_to_in_place(alias, use):
     with gt.GradientTape() as tape:
         y = use(a) + np.sum((alias(a) + b) * np.full(20_000, 2.0))
     assert [set(each.tolist()) for each in tape.gradient(y, [a, b])] == [{5}, {2}]
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_sweep_takes_one_seed_for_each_target(count):
+    tape, x = gt.Tape(), gt.constant(1.0)
+    tape.watch(x)
+    with pytest.raises(ValueError, match=f"{count} seeds for 1 targets"):
+        tape.backward(tape.plan([x], [x]), [x] * count)
