@@ -1,11 +1,9 @@
 """Checking values. It takes an op, because under `vmap` or a trace only kernels see values."""
 
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from gradtape.ops.batching import Call
+from gradtape.ops.batching import all_examples
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.op import Array, same_shape
 
@@ -37,12 +35,8 @@ def _in_range(x: Array, low: float, high: float, complaint: str) -> Array:
     return x
 
 
-def _batch_in_range(call: Call, inputs: Sequence[Array], _: Any, **attrs: Any) -> Array:
-    return call(*inputs, **attrs)
-
-
 # Passes its input on, or raises `complaint` with the first stray value in place of its {}.
 # Unlike `checked`, it makes no mask.
 in_range = primitive(
-    "InRange", _in_range, arity=1, batch=_batch_in_range, shape=same_shape, raises=True
+    "InRange", _in_range, arity=1, batch=all_examples, shape=same_shape, raises=True
 )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradtape.ops import buffers
-from gradtape.ops.batching import along_axis
+from gradtape.ops.batching import all_examples, along_axis
 from gradtape.ops.dispatch import primitive
 from gradtape.ops.elementwise import formula_op
 from gradtape.ops.op import Array, Shape, accepts_all
@@ -144,7 +144,7 @@ one_hot_op = primitive(
     arity=1,
     differentiable=False,
     check=accepts_all,
-    batch=lambda call, inputs, _, **attrs: call(*inputs, **attrs),
+    batch=all_examples,
     shape=lambda labels, classes, dtype: (*labels, classes),
 )
 

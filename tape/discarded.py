@@ -36,6 +36,7 @@ OBSERVERS: ContextVar[tuple[Callable[[Sweep], None], ...]] = ContextVar("observe
 # The elementwise ops and reductions that are linear: their rules only move the upstream.
 MOVING = {"Add", "Cast", "Identity", "Negative", "Subtract", "Sum", "Where"}
 MOVING |= {"Conjugate", "Imag", "Real", "ZerosLike"}
+_WITHOUT_SLOPE = MOVING | {"Relu"}
 # These drop a whole row only now and then, and a loop that reacted to it could not stay compiled.
 _ACTIVATIONS = {"Relu", "TileMax"}
 _ONE_THREAD = 10_000  # elements
@@ -114,11 +115,7 @@ def _is_fixed(seed: Array) -> bool:
 def _has_slopes(plan: Plan) -> bool:
     """Whether any rule multiplies. If all just move their upstream, no slope can spoil it."""
     for name in map(_NAME, plan.operations):
-        if (
-            name not in MOVING
-            and name != "Relu"
-            and (name not in OPS or OPS[name].kind != "linear")
-        ):
+        if name not in _WITHOUT_SLOPE and (name not in OPS or OPS[name].kind != "linear"):
             return True
     return False
 

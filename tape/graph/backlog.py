@@ -32,11 +32,10 @@ class Backlog:
         self.steps: list[Step] = []
         self.operands = Operands()
         self.promised: list[weakref.ref[Deferred]] = []
-        # For `foresight.py`: the values that were computed early, those that Python has seen,
-        # their tensors, and the ending whose program ran for them, with its results.
+        # For `foresight.py`: the values that were computed early, which never change again; the
+        # tensors that Python has looked at; and the ending whose program ran, with its results.
         self.foreseen: dict[Place, Any] = {}
-        self.shown: dict[Place, Any] = {}
-        self.held: list[Deferred] = []
+        self.held: dict[Place, Deferred] = {}
         self.early_run: tuple[Step, list[Any]] | None = None
 
     def waiting(self) -> list[Deferred]:
@@ -53,7 +52,7 @@ class Backlog:
         for x in waiting:  # after an interrupt, the next call carries on here
             twin = self._results[x._place]
             self.operands.known.setdefault(twin.id, x._place)
-            x.become(self.shown.get(x._place, twin._value), twin.id, twin)
+            x.become(self.foreseen.get(x._place, twin._value), twin.id, twin)
         self.promised, self._results = [], {}
 
     def preview(self, tapes: list[Tape], places: set[Place]) -> dict[Place, Tensor]:

@@ -209,7 +209,7 @@ class Deferral:
     def abandon(self, tape: Tape) -> None:
         """A tape's owner has died. Any code may be running just now, so this takes no lock."""
         self._retired.setdefault(tape)
-        tape.deferral, self._backlog.held = None, []  # which refer back to this
+        tape.deferral, self._backlog.held = None, {}  # which refer back to this
         if not self._backlog.steps:
             tape.clear()
 

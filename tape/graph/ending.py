@@ -41,7 +41,7 @@ class Ending(Step):
         ids = list(backlog.operands.known)
         for x, value in zip(waiting, values, strict=True):
             ids.append(tensor_id := next_id())
-            x.become(backlog.shown.get(x._place, value), tensor_id)
+            x.become(backlog.foreseen.get(x._place, value), tensor_id)
         return functools.partial(_wiring, self._wirings, self._ids, ids)
 
     def compile(

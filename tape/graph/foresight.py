@@ -18,14 +18,13 @@ from gradtape.tape import Tape
 def foresee(x: Deferred, step: Step, backlog: Backlog, tapes: list[Tape]) -> Any:
     """The value of one of the results so far, or None if the calls had better be made."""
     place = x._place
-    if place not in backlog.shown:
+    if place not in backlog.held:
         if (endings := _endings_after_gradients(step)) is None:
             return None
         if place not in backlog.foreseen:
-            backlog.foreseen |= _early_values(place, endings, backlog, tapes)
-        backlog.held.append(x)  # so that it is among the program's results
-        backlog.shown[place] = backlog.foreseen[place]
-    return backlog.shown[place]
+            backlog.foreseen = _early_values(place, endings, backlog, tapes) | backlog.foreseen
+        backlog.held[place] = x  # so that it is among the program's results
+    return backlog.foreseen[place]
 
 
 def _endings_after_gradients(step: Step) -> list[Ending] | None:

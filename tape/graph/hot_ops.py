@@ -63,8 +63,9 @@ class HotOps:
 
     def serve_tapes(self) -> None:
         """A tape has become machine code. From now on the other heavy ops of hot loops do too."""
-        ops = OPS.values()
-        self._follow([op for op in ops if not (op.foreign or op.stateful or op.kind == "linear")])
+        if not self.in_hot_loop:  # a loop in forward mode comes here in every pass
+            ops = [op for op in OPS.values() if not (op.foreign or op.stateful)]
+            self._follow([op for op in ops if op.kind != "linear"])
         self._serves_tapes = True
         self.note_step(was_hot=True)
 

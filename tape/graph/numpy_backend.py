@@ -73,10 +73,8 @@ class Writer:
         op, arguments = node.op, list(map(self._name, node.inputs))
         kernel, result = op.kernel, node.outputs[0]
         if op.large_kernel and takes_large_kernel(node):
-            kernel, spare = (
-                op.large_kernel,
-                [x for x in node.inputs if self._can_overwrite(x, node)],
-            )
+            kernel = op.large_kernel
+            spare = [x for x in node.inputs if self._can_overwrite(x, node)]
             if spare and _takes_out(node) and not node.attrs:
                 arguments.append(f"out={self._name(spare[0])}")
         elif kernel in _SYMBOLS and not (result.dtype.kind == "c" and not result.shape):
