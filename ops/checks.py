@@ -1,6 +1,5 @@
 """Checking values. It takes an op, because under `vmap` or a trace only kernels see values."""
 
-
 import numpy as np
 
 from gradtape.ops.batching import all_examples
